@@ -1,0 +1,40 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+BIN := .venv/bin
+PINS := configs/requirements
+LOCK := $(BIN)/uv pip compile --quiet --generate-hashes --no-header --no-annotate --universal --python-version 3.11
+
+.PHONY: triage install test test-fast lint format lock
+
+triage: install
+	$(BIN)/dropgate triage $(MODEL)
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml $(PINS)/control.txt
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "dropgate needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --require-hashes -r $(PINS)/uv.txt
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --require-hashes -r $(PINS)/control.txt
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --editable .
+	touch $@
+
+test: test-fast
+	$(BIN)/pytest -m slow --durations=10
+
+test-fast: install
+	$(BIN)/pytest -m 'not slow' -n 2
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: install
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+lock:
+	$(LOCK) pyproject.toml --extra dev -o $(PINS)/control.txt
+	grep -o '^uv==[^ ]*' $(PINS)/control.txt | $(LOCK) - -o $(PINS)/uv.txt
+	$(BIN)/python -m dropgate.engine.environment $(PINS)

@@ -1,0 +1,41 @@
+"""The whole smoke suite on working and on broken models, which is where its floors come from.
+
+Run: python -m benchmarks.floors
+"""
+
+import os
+import tempfile
+from pathlib import Path
+
+from dropgate.engine.bench import Bench
+from dropgate.evaluation.runner import Tally
+from dropgate.evaluation.session import answer
+from dropgate.evaluation.store import Evidence
+from dropgate.gate.explain import show_score
+from dropgate.gate.suite import Gate
+from tests.support.real import SMALL, add_noise, copy_of, staged
+
+
+def measure(label: str, model: object, scratch: Path) -> None:
+    _, inspection, workload, launch = staged(model, suite="smoke")
+    tally = Tally(workload, Gate(workload.rules), {})
+    with Bench(scratch) as bench:
+        bench.boot(launch)
+        answer(bench, launch, inspection.rendering, tally, Evidence(label))
+    print(f"| {label} |", " | ".join(show_score(task, task.score) for task in tally.gate.results()), "|", flush=True)
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        os.environ["DROPGATE_HOME"] = str(scratch / "home")
+        print("| Model | Retrieval | Instructions | Arithmetic | Bits per byte |")
+        for strength in (0.1, 0.3, 1.0):
+            damaged = add_noise(copy_of(SMALL, scratch / f"noise-{strength}"), strength)
+            measure(f"135M-Instruct, noise {strength:g} in every MLP", damaged, scratch)
+        for model in ("HuggingFaceTB/SmolLM2-135M", SMALL, "HuggingFaceTB/SmolLM2-360M-Instruct"):
+            measure(model.partition("/")[2], model, scratch)
+
+
+if __name__ == "__main__":
+    main()

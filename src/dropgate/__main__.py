@@ -1,0 +1,3 @@
+from dropgate.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""A checkpoint: finding it, reading its metadata, pulling it and checking its files."""

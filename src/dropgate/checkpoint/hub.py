@@ -1,0 +1,179 @@
+"""The one module that speaks to the Hugging Face hub."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import httpx2
+import huggingface_hub as hf
+from filelock import FileLock
+from huggingface_hub import constants, errors
+from huggingface_hub.file_download import http_get, repo_folder_name
+from huggingface_hub.hf_api import RepoFile
+from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status  # type: ignore[attr-defined]
+from tqdm import tqdm
+
+from dropgate import paths
+from dropgate.checkpoint.source import Reference, Source, SourceFile, list_folder, stays_inside
+from dropgate.errors import InfrastructureError, InputError, TransientError
+from dropgate.progress import Advance
+from dropgate.values import fingerprint
+
+TIMEOUT_S = 60
+
+
+def resolve(reference: Reference) -> Source:
+    """Pin the repo to a commit and list its files."""
+    if constants.HF_HUB_OFFLINE:
+        return _resolve_offline(reference)
+    api = hf.HfApi()
+    with _explained(reference.name, reference.revision):
+        info = api.model_info(reference.name, revision=reference.revision, timeout=TIMEOUT_S)
+        # Mirrors often leave sizes out of the model's info, but not out of its tree.
+        tree = list(api.list_repo_tree(reference.name, revision=info.sha, recursive=True))
+    files = {
+        entry.path: SourceFile(
+            name=entry.path,
+            size_bytes=entry.size,
+            sha256=entry.lfs.sha256 if entry.lfs else None,
+            xet=bool(entry.xet_hash),
+        )
+        for entry in tree
+        if isinstance(entry, RepoFile) and stays_inside(entry.path)
+    }
+    card = info.card_data.to_dict() if info.card_data else {}
+    licence = card.get("license_name") if card.get("license") == "other" else card.get("license")
+    licence = ", ".join(map(str, licence)) if isinstance(licence, list) else licence
+    source = Source(name=reference.name, commit=info.sha, files=files, licence=licence, gated=bool(info.gated))
+    for revision in (reference.revision, info.sha):
+        paths.write_atomically(_listing_path(reference.name, revision), source.model_dump_json())
+    return source
+
+
+def snapshot_folder(source: Source) -> Path:
+    return _repo_folder(source.name) / "snapshots" / str(source.commit)
+
+
+def read_range(source: Source, name: str, start: int, length: int) -> bytes:
+    url = hf.hf_hub_url(source.name, name, revision=source.commit)
+    headers = build_hf_headers() | {"Range": f"bytes={start}-{start + length - 1}", "Accept-Encoding": "identity"}
+    with _explained(source.name), get_session().stream("GET", url, headers=headers, timeout=TIMEOUT_S) as response:
+        hf_raise_for_status(response)
+        skip = 0 if response.status_code == 206 else start  # A server may ignore the range.
+        data = bytearray()
+        for chunk in response.iter_bytes():
+            data += chunk
+            if len(data) >= skip + length:
+                break
+    if len(data) < skip + length:
+        raise TransientError(f"The hub sent only part of {name}'s header.")
+    return bytes(data[skip : skip + length])
+
+
+def download(source: Source, name: str, advance: Advance | None = None, *, again: bool = False) -> Path:
+    """Into the hub's cache, where vLLM and transformers would put it."""
+    file = source.files[name]
+    bar = _bar_class(advance)
+    with _explained(source.name):
+        if file.sha256 and not again and (constants.HF_HUB_DISABLE_XET or not file.xet):
+            _download_resumably(source, file, bar)
+        return Path(hf.hf_hub_download(source.name, name, revision=source.commit, force_download=again, tqdm_class=bar))
+
+
+def bytes_missing(source: Source, name: str) -> int:
+    file = source.files[name]
+    if (snapshot_folder(source) / name).exists() or _blob(source, file).exists():
+        return 0
+    partial = _blob(source, file).with_suffix(".partial")
+    return max(file.size_bytes - (partial.stat().st_size if partial.exists() else 0), 0)
+
+
+def _download_resumably(source: Source, file: SourceFile, bar: Any) -> None:
+    """The hub's client drops a partial file when its process ends. This keeps it, and hands over a finished blob."""
+    blob = _blob(source, file)
+    if blob.exists() or (snapshot_folder(source) / file.name).exists():
+        return
+    partial = blob.with_suffix(".partial")
+    blob.parent.mkdir(parents=True, exist_ok=True)
+    lock = Path(constants.HF_HUB_CACHE, ".locks", blob.parents[1].name, f"{blob.name}.lock")
+    with FileLock(lock):
+        if blob.exists():
+            return
+        if partial.exists() and partial.stat().st_size > file.size_bytes:
+            partial.unlink()
+        with partial.open("ab") as output:
+            url = hf.hf_hub_url(source.name, file.name, revision=source.commit)
+            size = file.size_bytes
+            http_get(
+                url, output, resume_size=output.tell(), headers=build_hf_headers(), expected_size=size, tqdm_class=bar
+            )
+        partial.replace(blob)
+
+
+def _bar_class(advance: Advance | None) -> Any:
+    class Bar(tqdm):  # type: ignore[type-arg]
+        def __init__(self, *args: Any, **options: Any) -> None:
+            options.pop("name", None)
+            super().__init__(*args, **options | {"file": io.StringIO(), "disable": True})
+
+        def update(self, n: float | None = 1) -> None:
+            if advance:
+                advance(int(n or 0))
+
+    return Bar
+
+
+def _repo_folder(name: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"))
+
+
+def _blob(source: Source, file: SourceFile) -> Path:
+    return _repo_folder(source.name) / "blobs" / Path(file.sha256 or "unknown").name
+
+
+def _listing_path(name: str, revision: str | None) -> Path:
+    return paths.cache("listings") / f"{fingerprint(constants.ENDPOINT, name, revision or 'main')}.json"
+
+
+def _resolve_offline(reference: Reference) -> Source:
+    if (listing := _listing_path(reference.name, reference.revision)).exists():
+        return Source.model_validate_json(listing.read_text())
+    config = hf.try_to_load_from_cache(reference.name, "config.json", revision=reference.revision)
+    files = list_folder(Path(config).parent) if isinstance(config, str) else {}
+    if not any(name.endswith(".safetensors") for name in files):
+        raise InputError(f"HF_HUB_OFFLINE is set, and {reference.name} is not in the hub's cache.", "Unset it.")
+    return Source(name=reference.name, commit=Path(str(config)).parent.name, files=files)
+
+
+@contextmanager
+def _explained(repo: str, revision: str | None = None) -> Iterator[None]:
+    try:
+        yield
+    except errors.HFValidationError as error:
+        raise InputError(f"{repo} is not a valid repo name: {error}") from None
+    except (httpx2.HTTPError, OSError) as error:
+        cause = error.__cause__ if isinstance(error.__cause__, errors.HfHubHTTPError) else error
+        raise _explain(cause, repo, revision) from error
+
+
+def _explain(error: BaseException, repo: str, revision: str | None) -> Exception:
+    status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+    if isinstance(error, errors.GatedRepoError):
+        return InputError(
+            f"{repo} is gated.", f"Accept its terms at {constants.ENDPOINT}/{repo}, and set HF_TOKEN to that account's."
+        )
+    if status == 404 and revision and not isinstance(error, errors.RepositoryNotFoundError):
+        return InputError(f"{repo} has no revision {revision!r}.")
+    if status in (401, 403, 404) and not isinstance(error, errors.RemoteEntryNotFoundError):
+        return InputError(
+            f"The hub has no model or folder {repo} that you may read (HTTP {status}).",
+            "Check the name; a private repo needs HF_TOKEN.",
+        )
+    if constants.HF_HUB_OFFLINE:
+        return InfrastructureError(f"HF_HUB_OFFLINE is set, and files of {repo} are not in the cache.", "Unset it.")
+    if (isinstance(error, OSError) and error.filename) or getattr(error, "errno", None) == 28:
+        return InfrastructureError(f"Cannot write to the hub's cache: {error}.", "Free space there, or move HF_HOME.")
+    what = f"HTTP {status}" if status else f"{type(error).__name__}: {str(error)[:200]}"
+    return TransientError(f"The hub failed while serving {repo} ({what}).", "Run the same command again; it resumes.")

@@ -1,0 +1,96 @@
+"""After the pull: the checkpoint's digest, and what its tensors' values show."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+from dropgate import paths, progress
+from dropgate.checkpoint.headers import Tensor
+from dropgate.checkpoint.metadata import Checkpoint
+from dropgate.checkpoint.stream import FileScan, scan_file
+from dropgate.errors import InputError, TransientError
+from dropgate.findings import Finding, Staged, block, some, warn
+from dropgate.values import fingerprint
+
+SCAN_FORMAT = 1
+SCALE = re.compile(r"(weight|input)_(global_)?scale(_2|_inv)?$|[._]scales$")
+MASK = re.compile(r"attn\.bias$|masked_bias$|mask$|(in|out)put_(min|max)$")
+"""Buffers in which infinity is a proper value."""
+RIGHTLY_ZERO = re.compile(r"bias|norm|zero|gate$|sinks|lora_|[._][kvq]_scale|offset|(in|out)put_(min|max)$")
+
+
+def scan(checkpoint: Checkpoint) -> Staged[str]:
+    """The value is the digest: the same for the same files, from the hub or in a folder."""
+    tensors = {shard.name: shard.tensors for shard in checkpoint.shards}
+    total = sum(checkpoint.source.files[name].size_bytes for name in checkpoint.files)
+    with progress.bar("scanning", total, "bytes") as advance:
+        scans = {name: _scan_verified(checkpoint, name, tensors.get(name, {}), advance) for name in checkpoint.files}
+    digest = fingerprint({name: result.sha256 for name, result in scans.items()})
+    findings = (*_values(list(scans.values())), *_tied_head(checkpoint, list(scans.values())))
+    return Staged(digest, f"{len(checkpoint.tensors):,} tensors, digest {digest[:12]}", findings, {"digest": digest})
+
+
+def _scan_verified(
+    checkpoint: Checkpoint, name: str, tensors: Mapping[str, Tensor], advance: progress.Advance
+) -> FileScan:
+    source = checkpoint.source
+    expected = source.files[name].sha256
+    result = _scan_remembered(checkpoint, name, tensors, advance)
+    if expected in (None, result.sha256):
+        return result
+    from dropgate.checkpoint import hub
+
+    progress.say(f"{name} does not match the hub's checksum; fetching it again.")
+    hub.download(source, name, again=True)
+    result = _scan_remembered(checkpoint, name, tensors, lambda _: None)
+    if result.sha256 != expected:
+        raise TransientError(f"{name} arrived damaged twice.", "Check the network, any proxy, and this host's disk.")
+    return result
+
+
+def _scan_remembered(
+    checkpoint: Checkpoint, name: str, tensors: Mapping[str, Tensor], advance: progress.Advance
+) -> FileScan:
+    """A file is read again when anything that the kernel records about it has changed; ctime cannot be set back."""
+    path = checkpoint.folder / name
+
+    def identity() -> str:
+        stat = path.stat()
+        return fingerprint(SCAN_FORMAT, path.resolve(), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+
+    if not tensors:
+        return scan_file(path, {}, advance)
+    before = identity()
+    memo = paths.cache("scans") / f"{before}.json"
+    if memo.exists():
+        advance(path.stat().st_size)
+        return FileScan.model_validate_json(memo.read_text())
+    result = scan_file(path, tensors, advance)
+    if identity() != before:
+        raise InputError(f"{path} changed while it was being read.", "Wait until the copy has finished.")
+    paths.write_atomically(memo, result.model_dump_json())
+    return result
+
+
+def _values(scans: list[FileScan]) -> Iterator[Finding]:
+    again = "The files are as their publisher wrote them: export or convert the checkpoint again."
+    if bad := [name for scan in scans for name in scan.non_finite if not MASK.search(name)]:
+        yield block("non-finite-weights", f"NaN or Inf in {some(bad)}.", again)
+    zero = [name for scan in scans for name in scan.all_zero]
+    if dead := [name for name in zero if SCALE.search(name)]:
+        yield block("dead-scale", f"Quantisation scales are all zero, which erases their layer: {some(dead)}.", again)
+    if empty := [name for name in zero if not SCALE.search(name) and not RIGHTLY_ZERO.search(name)]:
+        yield warn("zero-weights", f"All zero: {some(empty)}.", "Harmless for a dead expert; the suite will tell.")
+    if huge := [n for scan in scans for n in scan.huge if not MASK.search(n) and "scale" not in n]:
+        yield warn("outlier-weights", f"Values of a billion or more in {some(huge)}.", "Suspect damaged data.")
+
+
+def _tied_head(checkpoint: Checkpoint, scans: list[FileScan]) -> Iterator[Finding]:
+    checksums = {name: value for scan in scans for name, value in scan.checksums.items()}
+    heads = {value for name, value in checksums.items() if name.endswith("lm_head.weight")}
+    embeddings = {value for name, value in checksums.items() if name.endswith("embed_tokens.weight")}
+    if checkpoint.config.get("tie_word_embeddings") and heads and embeddings and not heads & embeddings:
+        yield warn(
+            "tied-head-differs",
+            "config.json ties the output head to the embedding, but the checkpoint holds a different head.",
+            'Set "tie_word_embeddings": false; some engines discard the head otherwise.',
+        )

@@ -1,0 +1,12 @@
+"""Arguments and options that several commands share."""
+
+from typing import Annotated
+
+import typer
+
+Model = Annotated[str, typer.Argument(help="org/name, org/name@revision, a huggingface.co URL or a folder.")]
+SlotName = Annotated[str | None, typer.Option("--slot", help="The slot that it is for.")]
+VllmArgs = Annotated[list[str] | None, typer.Option("--vllm-arg", help="A flag for vLLM: --vllm-arg=--dtype=bfloat16.")]
+Base = Annotated[bool, typer.Option("--base", help="Judge it as a base model, even if it has a chat template.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show the libraries' logs and any traceback.")]

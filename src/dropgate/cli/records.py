@@ -1,0 +1,90 @@
+"""`dropgate status` and `dropgate ui`."""
+
+import os
+import socket
+import sys
+import time
+import webbrowser
+from typing import Annotated
+
+import typer
+
+from dropgate import paths
+from dropgate.cli.options import AsJson, Verbose
+from dropgate.cli.terminal import command, plain
+from dropgate.cli.views import table
+from dropgate.errors import InfrastructureError, InputError
+from dropgate.processes import Child
+from dropgate.registry.location import UI_PORT, has_own_server, tracking_uri, ui_address
+
+
+def status(
+    recent: Annotated[int, typer.Option(min=1, max=1000, help="How many verdicts to list.")] = 10,
+    as_json: AsJson = False,
+    verbose: Verbose = False,
+) -> None:
+    """List the slots, what each has in production, and the latest verdicts."""
+    with command(as_json=as_json, verbose=verbose) as terminal:
+        from dropgate.config.site import load_site
+        from dropgate.registry.outbox import deliver_abandoned
+        from dropgate.registry.store import Registry
+
+        site, registry = load_site(), Registry()
+        deliver_abandoned(registry)
+        slots = {name: registry.incumbent(name) for name in dict.fromkeys([*site.slots, *registry.slots()])}
+        runs = registry.recent_runs(recent)
+        data = {
+            "slots": [{"name": name, "production": held and held.model_dump()} for name, held in slots.items()],
+            "recent": [run.model_dump() for run in runs],
+        }
+        slot_rows = [(name, held.version, held.model) if held else (name, "", "empty") for name, held in slots.items()]
+        run_rows = [
+            (time.strftime("%b %d %H:%M", time.localtime(r.started_s)), r.slot, r.model, r.verdict, r.stage, r.run_id)
+            for r in runs
+        ]
+        verdicts = table(("when", "slot", "model", "verdict", "stage", "run"), run_rows)
+        first = plain("No verdicts yet. Start with: dropgate triage MODEL")
+        terminal.answer(data, table(("slot", "version", "production"), slot_rows), "", verdicts if runs else first)
+
+
+def ui(
+    port: Annotated[int, typer.Option(min=1, max=65535, help="On loopback.")] = UI_PORT,
+    browser: Annotated[bool, typer.Option(help="Open it in a browser.")] = True,
+    verbose: Verbose = False,
+) -> None:
+    """Open the MLflow UI on this home's verdicts."""
+    with command(verbose=verbose) as terminal:
+        address = ui_address(port)
+        if has_own_server():
+            _open(address, browser)
+            terminal.answer({}, plain(address))
+        if _listening(port):
+            raise InputError(f"Port {port} is in use.", "Pass --port with another.")
+        from dropgate.registry.store import Registry
+
+        Registry().recent_runs(1)  # Creates the database, which the server and a triage must not do at once.
+        serve = [sys.executable, "-P", "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port)]
+        serve += ["--workers", "1", "--no-serve-artifacts", "--default-artifact-root", str(paths.home("artifacts"))]
+        env = os.environ | {"MLFLOW_BACKEND_STORE_URI": tracking_uri(), "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+        with Child(serve, env=env, log=paths.cache() / "mlflow-ui.log") as server:
+            while server.status is None and not _listening(port):
+                time.sleep(0.2)
+            if server.status is None:
+                terminal.say(f"MLflow is at {address}. Ctrl-C stops it.")
+                _open(address, browser)
+            try:
+                server.wait()
+            except KeyboardInterrupt:
+                return
+            raise InfrastructureError(f"MLflow's server stopped: {server.output().strip()[-400:]}")
+
+
+def _listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def _open(address: str, wanted: bool) -> None:
+    # With no display, webbrowser would start a text browser in this terminal.
+    if wanted and (sys.platform == "darwin" or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
+        webbrowser.open(address)

@@ -1,0 +1,68 @@
+"""Verdicts, findings and task results, drawn for the terminal."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from rich.console import RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from dropgate.cli.terminal import plain
+from dropgate.findings import Finding, worst_first
+
+if TYPE_CHECKING:
+    from dropgate.gate.task import TaskResult
+
+COLOURS = {"pass": "green", "fail": "red", "inconclusive": "yellow", "error": "magenta"}
+COLOURS |= {"block": "red", "hold": "yellow", "warn": "yellow", "note": "dim"}
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    drawn = Table(box=None, pad_edge=False, header_style="dim")
+    for heading in headings:
+        drawn.add_column(heading, overflow="fold")
+    for row in rows:
+        drawn.add_row(*(plain(cell, COLOURS.get(str(cell), "")) for cell in row))
+    return drawn
+
+
+def verdict_line(verdict: str, reason: str) -> Text:
+    return plain(f"\n{verdict.upper()}", f"bold {COLOURS[verdict]}") + plain("  ") + plain(reason)
+
+
+def findings_view(findings: Iterable[Finding]) -> Iterator[RenderableType]:
+    for finding in worst_first(findings):
+        yield Text.assemble(
+            plain(f"\n{finding.severity} {finding.code}: ", COLOURS[finding.severity]), plain(finding.message)
+        )
+        if finding.evidence:
+            yield plain("\n".join(f"  | {line}" for line in finding.evidence.split("\n")), "dim")
+        if finding.waived:
+            yield plain(f"  waived: {finding.waived}")
+        elif finding.fix:
+            yield plain(f"  fix: {finding.fix}")
+
+
+def tasks_view(tasks: Sequence["TaskResult"]) -> Iterator[RenderableType]:
+    from dropgate.gate.explain import show_difference, show_score
+
+    def cells(task: "TaskResult") -> dict[str, object]:
+        compared = task.baseline_score is not None
+        return {
+            "task": task.name + ("" if task.blocking else " (advisory)"),
+            "score": show_score(task, task.score),
+            "floor": "" if task.floor is None else show_score(task, task.floor),
+            "baseline": "" if task.baseline_score is None else show_score(task, task.baseline_score),
+            "difference (interval)": show_difference(task),
+            "margin": f"{task.margin:g}" if compared else "",
+            "recovery": "" if task.recovery_percent is None else f"{task.recovery_percent:.0f}%",
+            "lost/won": f"{task.lost}/{task.gained}" if compared else "",
+            "items": f"{task.items_used:,}/{task.items:,}",
+            "verdict": task.verdict.value,
+        }
+
+    rows = [cells(task) for task in tasks]
+    if rows:
+        used = [heading for heading in rows[0] if any(row[heading] for row in rows)]
+        yield ""
+        yield table(used, ([row[heading] for heading in used] for row in rows))

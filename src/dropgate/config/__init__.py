@@ -1,0 +1,1 @@
+"""The files that people write: the site, and the conventions shared with suites."""

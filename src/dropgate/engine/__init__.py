@@ -1,0 +1,1 @@
+"""vLLM: its environment, flags, process, log and HTTP API."""

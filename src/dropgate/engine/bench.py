@@ -1,0 +1,99 @@
+"""The card, while a run holds it: one lease, and at most one engine."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Self, TypeVar
+
+from filelock import FileLock, Timeout
+
+from dropgate import paths, progress
+from dropgate.engine.client import Client
+from dropgate.engine.log import BootFigures, RootCause
+from dropgate.engine.server import Launch, Server
+from dropgate.errors import EngineLostError, InfrastructureError, InputError, RequestRefusedError, TransientError
+from dropgate.findings import Finding, block
+
+T = TypeVar("T")
+
+
+class Bench:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._leases = ExitStack()
+        self._leased = False
+        self._server: Server | None = None
+        self._running: tuple[Launch, str] | None = None
+        self.figures = BootFigures()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._leases:
+            self.stop()
+
+    def boot(self, launch: Launch, log_name: str = "engine.log") -> Finding | None:
+        """Returns a finding when the model is why vLLM did not start, and raises when we are."""
+        self.stop()
+        self._lease(launch.machine.visible)
+        self._server = Server(launch, self.folder / log_name)
+        result = self._server.wait_until_ready()
+        if isinstance(result, BootFigures):
+            self.figures, self._running = result, (launch, log_name)
+            return None
+        self.stop()
+        return _blame(result, log_name)
+
+    def use(self, work: Callable[[Client], Awaitable[T]]) -> T:
+        """Runs `work` against the engine. If the engine dies or hangs it is restarted once, and `work` runs again."""
+        if self._server is None or self._running is None:
+            raise InfrastructureError("No engine is running.")
+        launch, log_name = self._running
+        try:
+            return asyncio.run(_with_client(self._server, work))
+        except (EngineLostError, RequestRefusedError) as error:
+            if isinstance(error, RequestRefusedError) and error.status < 500:
+                raise
+            progress.say(f"{error} Restarting the engine, once.")
+        if finding := self.boot(launch, log_name):
+            raise InfrastructureError(f"The engine did not come back. {finding.message}")
+        try:
+            return asyncio.run(_with_client(self._server, work))
+        except EngineLostError as error:
+            cause = "" if self._server.alive else f" The log says: {self._server.cause_of_death().text}"
+            raise EngineLostError(f"{error} It had been restarted once already.{cause}", f"See {log_name}.") from error
+
+    def stop(self) -> None:
+        if self._server:
+            self._server.stop()
+        self._server = self._running = None
+
+    def _lease(self, visible: str) -> None:
+        """A file lock for each card, so the lease dies with its holder."""
+        if self._leased:
+            return
+        for card in sorted((visible or "cpu").split(",")):
+            lock = FileLock(paths.cache("leases") / f"{card}.lock", thread_local=False)
+            try:
+                lock.acquire(blocking=False)
+            except Timeout:
+                progress.say("Another run holds the card; waiting for it.")
+                lock.acquire()
+            self._leases.callback(lock.release)
+        self._leased = True
+
+
+async def _with_client(server: Server, work: Callable[[Client], Awaitable[T]]) -> T:
+    async with Client(server.endpoint) as client:
+        return await work(client)
+
+
+def _blame(cause: RootCause, log_name: str) -> Finding:
+    if cause.fault == "flags":
+        raise InputError(f"vLLM refused its flags: {cause.text}")
+    if cause.fault == "host":
+        kind = TransientError if "Address already in use" in cause.text else InfrastructureError
+        raise kind(f"vLLM did not start: {cause.text}", f"Nothing here points at the model; see {log_name}.")
+    return block("boot-failed", f"vLLM cannot load this candidate: {cause.text}", f"See {log_name} in the run.")

@@ -1,0 +1,53 @@
+"""The thing that gets evaluated and promoted."""
+
+from typing import Literal
+
+from dropgate.engine.environment import Engine
+from dropgate.engine.flags import Flags
+from dropgate.values import Frozen, fingerprint
+
+
+class Sampling(Frozen):
+    """Every field is sent with every request: vLLM fills gaps from the model's generation_config.json."""
+
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = -1
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    seed: int = 1234
+    thinking_tokens: int = 0
+    """Added to each task's own limit on a reply. More than zero for a model that reasons."""
+
+    @property
+    def reasons(self) -> bool:
+        return self.thinking_tokens > 0
+
+
+class Candidate(Frozen):
+    format: Literal[1] = 1
+    model: str
+    commit: str | None = None
+    digest: str
+    engine: Engine
+    flags: Flags
+    """Only those that shape answers."""
+    chat: bool = True
+    """False for a base model, which is prompted with plain text."""
+    sampling: Sampling = Sampling()
+    trust_remote_code: bool = False
+
+    @property
+    def id(self) -> str:
+        """The same for the same bytes and settings, wherever the files came from."""
+        return fingerprint(self.model_dump(exclude={"model", "commit"}))
+
+    @property
+    def reference(self) -> str:
+        return f"{self.model}@{self.commit}" if self.commit else self.model
+
+    @property
+    def context_tokens(self) -> int:
+        return int(self.flags.given["--max-model-len"][0])

@@ -1,0 +1,183 @@
+"""The one module that speaks to vLLM's HTTP API."""
+
+import asyncio
+import json
+import re
+import time
+import urllib.request
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Self
+
+import aiohttp
+from tenacity import AsyncRetrying, retry_if_exception, stop_after_attempt, wait_exponential
+
+from dropgate.errors import EngineLostError, RequestRefusedError
+from dropgate.values import Frozen
+
+SERVED_NAME = "candidate"
+ATTEMPTS = 4
+STALL_S = 300.0
+"""An engine that has requests and processes no token for this long has hung."""
+Json = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    url: str
+    key: str
+
+
+class ToolCall(Frozen):
+    id: str
+    name: str
+    arguments: str
+
+
+class Completion(Frozen):
+    text: str
+    reasoning: str = ""
+    finish_reason: str
+    tool_calls: tuple[ToolCall, ...] = ()
+    tokens: int = 0
+    prompt_ids: tuple[int, ...] = ()
+
+
+def is_healthy(endpoint: Endpoint) -> bool:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    # With the key, so that another program on the port is not taken for the engine.
+    request = urllib.request.Request(f"{endpoint.url}/v1/models", headers={"Authorization": f"Bearer {endpoint.key}"})
+    with suppress(OSError), direct.open(request, timeout=5) as response:
+        return SERVED_NAME.encode() in response.read()
+    return False
+
+
+def _worth_retrying(error: BaseException) -> bool:
+    if isinstance(error, RequestRefusedError):
+        return error.status >= 500 or error.status in (408, 429)
+    return isinstance(error, aiohttp.ClientError | json.JSONDecodeError)
+
+
+class Client:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._last_progress = time.monotonic()
+        self._tokens_seen = -1.0
+
+    async def __aenter__(self) -> Self:
+        self._session = aiohttp.ClientSession(
+            self._endpoint.url,
+            headers={"Authorization": f"Bearer {self._endpoint.key}"},
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
+            timeout=aiohttp.ClientTimeout(total=None),
+        )
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+
+    async def tokenize(self, text: str, *, special: bool) -> list[int]:
+        return list((await self._post("/tokenize", {"prompt": text, "add_special_tokens": special}))["tokens"])
+
+    async def tokenize_chat(self, messages: Sequence[Json], **options: Any) -> list[int]:
+        return list((await self._post("/tokenize", {"messages": messages, **options}))["tokens"])
+
+    async def chat(self, messages: Sequence[Json], **options: Any) -> Completion:
+        answer = await self._post("/v1/chat/completions", {"messages": messages, **options})
+        choice = answer["choices"][0]
+        message = choice["message"]
+        return Completion(
+            text=message.get("content") or "",
+            reasoning=message.get("reasoning") or message.get("reasoning_content") or "",
+            finish_reason=_finish_reason(choice),
+            tool_calls=tuple(
+                ToolCall(id=call["id"], name=call["function"]["name"], arguments=call["function"]["arguments"])
+                for call in message.get("tool_calls") or ()
+            ),
+            tokens=answer["usage"]["completion_tokens"],
+            prompt_ids=answer.get("prompt_token_ids") or (),
+        )
+
+    async def chat_streamed(self, messages: Sequence[Json], **options: Any) -> str:
+        body = await self._send("/v1/chat/completions", {"messages": messages, "stream": True, **options}, raw=True)
+        events = [json.loads(line[6:]) for line in body.split("\n") if line.startswith("data: {")]
+        return "".join(choice["delta"].get("content") or "" for event in events for choice in event.get("choices", ()))
+
+    async def complete(self, prompt: str, **options: Any) -> Completion:
+        answer = await self._post("/v1/completions", {"prompt": prompt, **options})
+        choice = answer["choices"][0]
+        tokens = answer["usage"]["completion_tokens"]
+        return Completion(text=choice["text"], finish_reason=_finish_reason(choice), tokens=tokens)
+
+    async def logprobs(self, ids: Sequence[int]) -> list[tuple[float, bool]]:
+        """For each token after the first: its log-probability, and whether it was the likeliest."""
+        request = {"prompt": ids, "max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
+        positions = (await self._post("/v1/completions", request))["choices"][0]["prompt_logprobs"]
+        entries = [position[str(token)] for token, position in zip(ids[1:], positions[1:], strict=True)]
+        return [(float("nan" if e["logprob"] is None else e["logprob"]), e["rank"] == 1) for e in entries]
+
+    async def counters(self) -> dict[str, float]:
+        """vLLM's Prometheus figures, summed over their labels."""
+        totals: dict[str, float] = {}
+        async with self._session.get("/metrics", timeout=aiohttp.ClientTimeout(total=10)) as response:
+            for name, value in re.findall(r"^vllm:(\w+)(?:\{.*\})? (\S+)$", await response.text(), re.MULTILINE):
+                totals[name] = totals.get(name, 0) + float(value)
+        return totals
+
+    async def _post(self, path: str, body: Json) -> Any:
+        return await self._send(path, body, raw=False)
+
+    async def _send(self, path: str, body: Json, *, raw: bool) -> Any:
+        retrying = AsyncRetrying(
+            retry=retry_if_exception(_worth_retrying),
+            stop=stop_after_attempt(ATTEMPTS),
+            wait=wait_exponential(0.25),
+            reraise=True,
+        )
+        try:
+            return await retrying(self._attempt, path, {"model": SERVED_NAME, **body}, raw)
+        except (aiohttp.ClientError, json.JSONDecodeError) as error:
+            raise EngineLostError(f"The engine stopped answering ({type(error).__name__}: {error}).") from error
+
+    async def _attempt(self, path: str, body: Json, raw: bool) -> Any:
+        async def exchange() -> Any:
+            async with self._session.post(path, json=body) as response:
+                text = await response.text()
+            if response.status != 200:
+                raise RequestRefusedError(f"vLLM answered HTTP {response.status}: {_reason(text)}", response.status)
+            self._last_progress = time.monotonic()
+            return text if raw else json.loads(text)
+
+        pending = asyncio.ensure_future(exchange())
+        try:
+            while not (await asyncio.wait([pending], timeout=STALL_S / 5))[0]:
+                await self._check_progress()
+            return pending.result()
+        finally:
+            pending.cancel()
+
+    async def _check_progress(self) -> None:
+        """A long reply is no hang as long as the engine's token counters move."""
+        if time.monotonic() - self._last_progress < STALL_S / 5:
+            return
+        with suppress(aiohttp.ClientError, TimeoutError):
+            counters = await self.counters()
+            tokens = counters.get("prompt_tokens_total", 0) + counters.get("generation_tokens_total", 0)
+            if tokens != self._tokens_seen:
+                self._tokens_seen, self._last_progress = tokens, time.monotonic()
+        if time.monotonic() - self._last_progress > STALL_S:
+            raise EngineLostError(f"The engine processed no token for {STALL_S:.0f} s.")
+
+
+def _finish_reason(choice: Json) -> str:
+    reason = str(choice.get("finish_reason"))
+    if reason in ("abort", "error"):
+        raise RequestRefusedError(f"vLLM ended a request with the reason {reason!r}.", 500)
+    return reason
+
+
+def _reason(body: str) -> str:
+    with suppress(ValueError, KeyError, TypeError):
+        return str(json.loads(body)["error"]["message"])[:400]
+    return body[:400]

@@ -1,0 +1,102 @@
+"""One vLLM server process."""
+
+import os
+import secrets
+import shutil
+import tempfile
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from dropgate import paths
+from dropgate.engine.candidate import Candidate
+from dropgate.engine.client import SERVED_NAME, Endpoint, is_healthy
+from dropgate.engine.environment import server_command
+from dropgate.engine.flags import Flags
+from dropgate.engine.log import BootFigures, RootCause, boot_figures, root_cause
+from dropgate.hardware.machine import Machine
+from dropgate.processes import Child, child_environment, free_port
+
+SILENCE_LIMIT_S = 1800.0
+"""A boot may take long, compiling kernels for one, but not this long without a line in its log."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    """All that it takes to boot a candidate on a machine."""
+
+    candidate: Candidate
+    folder: Path
+    files: tuple[str, ...]
+    machine: Machine
+    placement: Flags
+
+
+def arguments(launch: Launch, port: int, template_file: Path) -> list[str]:
+    own = Flags.of(
+        host="127.0.0.1",
+        port=port,
+        served_model_name=SERVED_NAME,
+        trust_remote_code=launch.candidate.trust_remote_code,
+    )
+    return (launch.placement | launch.candidate.flags | own).argv(template_file)
+
+
+def environment(launch: Launch, key: str) -> dict[str, str]:
+    settings = {"VLLM_API_KEY": key, "HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1", "NO_COLOR": "1"}
+    settings |= {"PYTHONUNBUFFERED": "1", "VLLM_LOGGING_LEVEL": "INFO"}
+    defaults = {"VLLM_CACHE_ROOT": str(paths.cache("vllm"))}
+    if launch.machine.card.is_cpu:
+        settings["GLOO_SOCKET_IFNAME"] = "lo"
+        # By default vLLM keeps a core idle for the front end, and starts one more process.
+        defaults |= {"VLLM_CPU_NUM_OF_RESERVED_CPU": "0", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    else:
+        # NVML numbers cards in PCI order and CUDA by speed; the cards that were measured must be the ones used.
+        settings |= {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": launch.machine.visible}
+    inherited = {name: value for name, value in child_environment().items() if name != "VLLM_CPU_KVCACHE_SPACE"}
+    return defaults | inherited | settings
+
+
+class Server:
+    def __init__(self, launch: Launch, log: Path) -> None:
+        self._scratch = Path(tempfile.mkdtemp(prefix=".engine-", dir=log.parent))
+        self._log = log
+        model = _link_files(launch.folder, launch.files, self._scratch / "model")
+        template_file = self._scratch / "chat_template.jinja"
+        template_file.write_text(launch.candidate.flags.text("--chat-template") or "", encoding="utf-8")
+        command = server_command(launch.candidate.engine, model)
+        port = free_port()
+        self.endpoint = Endpoint(f"http://127.0.0.1:{port}", secrets.token_hex(24))
+        env = environment(launch, self.endpoint.key)
+        # vLLM runs ninja, which lies beside it.
+        env["PATH"] = os.pathsep.join([str(Path(command[0]).parent), env.get("PATH", "")])
+        self._child = Child([*command, *arguments(launch, port, template_file)], env=env, log=log)
+
+    def wait_until_ready(self) -> BootFigures | RootCause:
+        while self._child.status is None:
+            if is_healthy(self.endpoint):
+                return boot_figures(self._child.output())
+            if time.time() - self._log.stat().st_mtime > SILENCE_LIMIT_S:
+                return RootCause(fault="host", text=f"its log was silent for {SILENCE_LIMIT_S:.0f} s")
+            time.sleep(0.25)
+        return self.cause_of_death()
+
+    @property
+    def alive(self) -> bool:
+        return self._child.status is None and is_healthy(self.endpoint)
+
+    def cause_of_death(self) -> RootCause:
+        return root_cause(self._child.output(), self._child.status)
+
+    def stop(self) -> None:
+        self._child.stop()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+def _link_files(folder: Path, files: Iterable[str], view: Path) -> Path:
+    """vLLM sees the files that were checked and digested, and nothing that happens to lie beside them."""
+    for name in files:
+        (view / name).parent.mkdir(parents=True, exist_ok=True)
+        (view / name).symlink_to((folder / name).resolve())
+    return view

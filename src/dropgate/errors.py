@@ -1,0 +1,50 @@
+"""Every exception that dropgate raises. A bad model is not one of them: it is a finding."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from dropgate.registry.outcome import Outcome
+
+
+class DropgateError(Exception):
+    """Carries a message that can be shown as it is, and the next step where there is one."""
+
+    def __init__(self, message: str, fix: str = "") -> None:
+        super().__init__(message, fix)
+        self.message = message
+        self.fix = fix
+
+    def __str__(self) -> str:
+        return f"{self.message} {self.fix}".strip()
+
+
+class InputError(DropgateError):
+    """The command, a file or a name is wrong. No verdict is recorded."""
+
+
+class InfrastructureError(DropgateError):
+    """Our side broke. The verdict is `error`, which says nothing about the model."""
+
+
+class TransientError(InfrastructureError):
+    """Our side broke in a way that another try may get past."""
+
+
+class EngineLostError(InfrastructureError):
+    """The engine died or stopped answering."""
+
+
+class RequestRefusedError(InfrastructureError):
+    """The engine answered a request with an error."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class UnjudgedError(DropgateError):
+    """A flow ended with the verdict `error`. It is raised so that Prefect shows the run as failed."""
+
+    def __init__(self, message: str, outcome: "Outcome") -> None:
+        super().__init__(message)
+        self.outcome = outcome

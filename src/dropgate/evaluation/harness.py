@@ -1,0 +1,81 @@
+"""Finds and loads lm-eval's tasks."""
+
+import io
+import logging
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import lm_eval.tasks
+import numpy as np
+from lm_eval.tasks import TaskManager
+from lm_eval.tasks._factory import TaskFactory
+
+from dropgate import paths
+from dropgate.config.files import suggest
+from dropgate.errors import DropgateError, InputError, TransientError
+
+STOCK_TASKS = Path(lm_eval.tasks.__file__).parent
+FEWSHOT_SEED = 1234
+log = logging.getLogger(__name__)
+
+
+def load_tasks(name: str, include: Sequence[Path], config: Mapping[str, Any], metadata: Mapping[str, Any]) -> list[Any]:
+    """The lm-eval tasks behind a task, group or tag, with their data fetched."""
+    index = _index_for(name, include)
+    with harness_errors(name):
+        # The seeds that the lm_eval command sets, so that the prompts are the same.
+        random.seed(0)
+        np.random.seed(1234)
+        built = TaskFactory(meta=dict(metadata)).build(index[name], overrides=dict(config), registry=index)
+        tasks = built if isinstance(built, list) else built.get_all_tasks() if hasattr(built, "add") else [built]
+        for task in tasks:
+            task.set_fewshot_seed(seed=FEWSHOT_SEED)
+    return list(tasks)
+
+
+@contextmanager
+def harness_errors(name: str) -> Iterator[None]:
+    """Keeps lm-eval's prints and progress bars off the terminal, and says whose fault a failure is."""
+    noise = io.StringIO()
+    try:
+        with redirect_stdout(noise), redirect_stderr(noise):
+            yield
+    except DropgateError:
+        raise
+    except Exception as error:
+        said = f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+        origin = type(error).__module__.partition(".")[0]
+        if isinstance(error, ConnectionError | TimeoutError) or origin in ("huggingface_hub", "httpx2", "requests"):
+            raise TransientError(f"The data of task {name} could not be fetched ({said}).") from error
+        raise InputError(f"lm-eval cannot use the task {name}: {said}") from error
+    finally:
+        log.debug("lm-eval on %s: %s", name, noise.getvalue())
+
+
+def _index_for(name: str, include: Sequence[Path]) -> dict[str, Any]:
+    """Indexing all of lm-eval takes many seconds, so the folders that the name suggests are tried first."""
+    for folder in include:
+        if not folder.is_dir():
+            raise InputError(f"The suite includes {folder}, which is not a folder.")
+    own = [paths.bundled("evals", "tasks"), *include]
+    likely = [folder for folder in sorted(STOCK_TASKS.iterdir()) if folder.is_dir() and name.startswith(folder.name)]
+    index: dict[str, Any] = TaskManager(include_path=[*likely, *own], include_defaults=False).task_index
+    if not _is_complete(name, index):
+        index = TaskManager(include_path=own).task_index
+    if name not in index:
+        raise InputError(f"lm-eval has no task {name!r}.", suggest(name, index))
+    return index
+
+
+def _is_complete(member: Any, index: Mapping[str, Any]) -> bool:
+    if isinstance(member, list):
+        return all(_is_complete(child, index) for child in member)
+    if isinstance(member, dict):
+        return _is_complete(member.get("task") or member.get("group"), index)
+    if member not in index:
+        return False
+    children = (index[member].cfg or {}).get("task")
+    return not isinstance(children, list) or _is_complete(children, index)

@@ -1,0 +1,44 @@
+"""`items.jsonl`: each item's score and replies, as a run stores them. The first line gives the format."""
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from dropgate.errors import InputError
+from dropgate.evaluation.requests import Reply
+from dropgate.gate.task import Score
+from dropgate.values import Frozen
+
+FORMAT = 1
+FILE_NAME = "items.jsonl"
+PROMPT_TAIL = 1500
+
+
+class ItemResult(Frozen):
+    task: str
+    item: str
+    document: str
+    """A hash of the document, so that two runs can be shown to have answered the same thing."""
+    score: Score
+    baseline: float | None = None
+    prompt: str
+    """Its end, where the question is."""
+    target: str
+    replies: dict[str, Reply]
+
+
+def write_items(path: Path, items: Iterable[ItemResult]) -> None:
+    with path.open("w", encoding="utf-8") as file:
+        file.write(json.dumps({"format": FORMAT}) + "\n")
+        for item in items:
+            row: dict[str, Any] = item.model_dump(exclude_defaults=True) | {"score": item.score._asdict()}
+            file.write(json.dumps(row) + "\n")
+
+
+def read_items(path: Path) -> Iterator[ItemResult]:
+    with path.open(encoding="utf-8") as file:
+        if (found := json.loads(file.readline())["format"]) > FORMAT:
+            raise InputError(f"The run's items have format {found}; this dropgate reads {FORMAT}.", "Upgrade dropgate.")
+        for line in file:
+            yield ItemResult.model_validate(json.loads(line))

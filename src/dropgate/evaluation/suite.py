@@ -1,0 +1,74 @@
+"""Suite files."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from dropgate import paths
+from dropgate.config.files import Section, load_yaml, suggest
+from dropgate.config.site import NearFile, site_path
+from dropgate.config.units import Count, Points, Share
+from dropgate.errors import InputError
+
+
+class SuiteTask(Section):
+    name: str
+    """An lm-eval task, group or tag."""
+    metric: str | None = None
+    filter: str | None = None
+    floor: Share | None = None
+    margin_points: Points | None = None
+    margin_percent: Points | None = None
+    blocking: bool = True
+    items: Count | None = None
+    """Use only this many, drawn with the suite's seed."""
+    repeats: Count = 1
+    config: dict[str, Any] = Field(default_factory=dict)
+    """Keys of lm-eval's task configuration to override, such as `num_fewshot`."""
+
+    @model_validator(mode="after")
+    def _one_margin(self) -> Self:
+        if self.margin_points and self.margin_percent:
+            raise ValueError("give margin_points or margin_percent, not both")
+        return self
+
+
+class Suite(Section):
+    format: Literal[1] = 1
+    seed: int = 0
+    include: tuple[NearFile, ...] = ()
+    """Folders of the team's own lm-eval tasks."""
+    tasks: tuple[SuiteTask, ...] = Field(min_length=1)
+
+    @field_validator("tasks", mode="before")
+    @classmethod
+    def _bare_names(cls, tasks: Any) -> Any:
+        return (
+            [{"name": task} if isinstance(task, str) else task for task in tasks] if isinstance(tasks, list) else tasks
+        )
+
+    @field_validator("tasks")
+    @classmethod
+    def _can_decide(cls, tasks: tuple[SuiteTask, ...]) -> tuple[SuiteTask, ...]:
+        names = [task.name for task in tasks]
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise ValueError(f"{twice} is listed twice")
+        if tasks and not any(task.blocking for task in tasks):
+            raise ValueError("no task blocks, so every model would pass")
+        return tasks
+
+
+def find_suite(name: str, relative_to: Path = Path()) -> Path:
+    """A file, or a name: in `suites/` beside the site file, else one that ships."""
+    if name.lower().endswith((".yaml", ".yml")) or "/" in name:
+        return (relative_to / Path(name).expanduser()).resolve()
+    folders = (paths.bundled("evals", "suites"), site_path().parent / "suites")
+    known = {path.stem: path.resolve() for folder in folders for path in sorted(folder.glob("*.y*ml"))}
+    if name not in known:
+        raise InputError(f"There is no suite {name!r}.", suggest(name, known))
+    return known[name]
+
+
+def load_suite(path: Path) -> Suite:
+    return load_yaml(path, Suite)

@@ -1,0 +1,115 @@
+"""What checks report, and the verdict that follows from it."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, Generic, TypeVar
+
+from pydantic import Field, field_validator
+
+from dropgate.values import Frozen
+
+T = TypeVar("T")
+
+
+class Severity(StrEnum):
+    BLOCK = "block"
+    HOLD = "hold"
+    WARN = "warn"
+    NOTE = "note"
+
+
+class Verdict(StrEnum):
+    PASS = "pass"
+    FAIL = "fail"
+    INCONCLUSIVE = "inconclusive"
+    ERROR = "error"
+
+    @property
+    def exit_code(self) -> int:
+        return {"pass": 0, "fail": 1, "inconclusive": 3, "error": 4}[self.value]
+
+
+def redact(text: str) -> str:
+    """Remove hub tokens from text that is about to be shown or stored."""
+    token = os.environ.get("HF_TOKEN", "").strip()
+    if len(token) >= 8:
+        text = text.replace(token, "[token]")
+    return re.sub(r"\bhf_[A-Za-z0-9]{30,}", "[token]", text)
+
+
+class Finding(Frozen):
+    code: str
+    severity: Severity
+    message: str
+    fix: str = ""
+    evidence: str = ""
+    waived: str = ""
+    """The slot's reason, when it waives this code."""
+    halts: bool = Field(default=False, exclude=True)
+    """A hold past which the run cannot go. Other holds let it gather evidence for the person who decides."""
+
+    @field_validator("message", "fix", "evidence")
+    @classmethod
+    def _safe_to_store(cls, text: str) -> str:
+        return redact(text).encode("utf-8", "replace").decode()[:4000]
+
+    @property
+    def ends_run(self) -> bool:
+        return self.severity is Severity.BLOCK or (self.severity is Severity.HOLD and self.halts)
+
+
+def block(code: str, message: str, fix: str = "", evidence: str = "") -> Finding:
+    return Finding(code=code, severity=Severity.BLOCK, message=message, fix=fix, evidence=evidence)
+
+
+def hold(code: str, message: str, fix: str = "", evidence: str = "", *, halts: bool = False) -> Finding:
+    return Finding(code=code, severity=Severity.HOLD, message=message, fix=fix, evidence=evidence, halts=halts)
+
+
+def warn(code: str, message: str, fix: str = "", evidence: str = "") -> Finding:
+    return Finding(code=code, severity=Severity.WARN, message=message, fix=fix, evidence=evidence)
+
+
+def note(code: str, message: str, fix: str = "", evidence: str = "") -> Finding:
+    return Finding(code=code, severity=Severity.NOTE, message=message, fix=fix, evidence=evidence)
+
+
+def apply_waivers(findings: Iterable[Finding], waivers: Mapping[str, str]) -> tuple[Finding, ...]:
+    return tuple(
+        finding.model_copy(update={"severity": Severity.NOTE, "waived": waivers[finding.code]})
+        if finding.code in waivers
+        else finding
+        for finding in findings
+    )
+
+
+def worst_first(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: list(Severity).index(finding.severity))
+
+
+def verdict_of(findings: Iterable[Finding]) -> Verdict:
+    severities = {finding.severity for finding in findings}
+    if Severity.BLOCK in severities:
+        return Verdict.FAIL
+    return Verdict.INCONCLUSIVE if Severity.HOLD in severities else Verdict.PASS
+
+
+def some(names: Iterable[str], most: int = 3) -> str:
+    """`a, b, c and 4 more`, for messages."""
+    listed = list(names)
+    shown = ", ".join(listed[:most])
+    return f"{shown} and {len(listed) - most:,} more" if len(listed) > most else shown
+
+
+@dataclass(frozen=True)
+class Staged(Generic[T]):
+    """What a stage returns: a value for the next stage, and what it has to say."""
+
+    value: T
+    summary: str
+    findings: tuple[Finding, ...] = ()
+    record: Mapping[str, Any] = field(default_factory=dict)
+    """Fields of the run's outcome that this stage has learnt."""

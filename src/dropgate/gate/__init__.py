@@ -1,0 +1,1 @@
+"""The statistics that turn item scores into a verdict. Pure."""

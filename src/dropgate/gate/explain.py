@@ -1,0 +1,73 @@
+"""Task results as findings: what happened, and what would settle it."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from dropgate.findings import Finding, Severity, block, hold, note
+from dropgate.gate.paired import ALPHA
+from dropgate.gate.task import Strictness, TaskResult, allowed_bound
+
+
+def show_score(result: TaskResult, value: float) -> str:
+    return f"{value:.3f}" if result.relative else f"{100 * value:.1f}%"
+
+
+def show_difference(result: TaskResult) -> str:
+    if result.difference is None or result.interval is None:
+        return ""
+    return f"{result.difference:+.1f}{result.unit} ({result.interval[0]:+.1f} to {result.interval[1]:+.1f})"
+
+
+def explain(results: Sequence[TaskResult], strictness: Strictness) -> Iterator[Finding]:
+    for result in results:
+        if finding := _explain_task(result, strictness):
+            yield finding if result.blocking else finding.model_copy(update={"severity": Severity.WARN})
+        if (result.cut or result.empty) and result.cause != "cut-while-reasoning":
+            counts = f"{result.cut} cut at the token limit and {result.empty} empty"
+            yield note("replies-cut", f"{result.name}: of the replies to {result.items_used:,} items, {counts}.")
+    gains = [result.p_gain for result in results if result.blocking and result.p_gain is not None]
+    # The level is shared among the tasks, since a gain on any one of them will do.
+    if strictness == "better" and gains and min(gains) >= ALPHA / len(gains):
+        yield hold(
+            "no-gain",
+            "The slot wants a better model, and no task shows a significant gain.",
+            "A larger suite can show a smaller gain.",
+        )
+
+
+def _explain_task(result: TaskResult, strictness: Strictness) -> Finding | None:
+    early = f" after {result.items_used:,} of {result.items:,} items" if result.items_used < result.items else ""
+    against = f"{show_difference(result)} against the baseline{early}; the margin is {result.margin:g}{result.unit}"
+    if result.cause == "below-floor" and result.floor is not None:
+        side = "under its floor" if result.higher_is_better else "over its ceiling"
+        score, floor = show_score(result, result.score), show_score(result, result.floor)
+        return block(
+            "below-floor",
+            f"{result.name} scored {score}{early}, {side} of {floor}.",
+            "Read its replies in the run's items.jsonl.",
+        )
+    if result.cause == "regression":
+        flips = f"Read the {result.lost:,} items that it lost in the run's items.jsonl."
+        return block("regression", f"{result.name} is {against}.", flips)
+    if result.cause == "uncertain":
+        return hold(
+            "uncertain", f"{result.name} is {against}, and chance could explain it.", _settle(result, strictness)
+        )
+    if result.cause == "cut-while-reasoning":
+        return hold(
+            "cut-while-reasoning",
+            f"{result.name}: {result.cut_thinking} of {result.items_used:,} items ran out of tokens while reasoning.",
+            "Raise the slot's sampling.thinking_tokens, and its needs.context to hold them.",
+        )
+    return None
+
+
+def _settle(result: TaskResult, strictness: Strictness) -> str:
+    if result.difference is None or result.interval is None:
+        return ""
+    drop, width = -result.difference, result.difference - result.interval[0]
+    room = drop if drop > result.margin else allowed_bound(result, strictness) - drop
+    if room <= 0:
+        return "The drop lies on the margin itself, so more items will not settle it."
+    needed = max(math.ceil(result.items_used * (width / room) ** 2), result.items_used + 1)
+    return f"About {needed:,} items would settle it if the difference holds; the task has {result.items:,}."

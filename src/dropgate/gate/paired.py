@@ -1,0 +1,74 @@
+"""Statistics of paired differences.
+
+A difference is candidate minus baseline on one item, signed so that more is better, on a scale where losing the
+item entirely is -1.
+"""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import special
+
+Differences = NDArray[np.float64]
+ALPHA = 0.05
+Z = float(special.ndtri(1 - ALPHA))
+ENUMERATED_UP_TO = 16
+SAMPLED_UP_TO = 1000
+SIGN_SAMPLES = 9999
+
+
+def is_binary(differences: Differences) -> bool:
+    return bool(np.isin(differences, (-1, 0, 1)).all())
+
+
+def interval(differences: Differences) -> tuple[float, float]:
+    """Each end is a one-sided 95% bound on the mean difference. Neither collapses when nothing flipped."""
+    return -_largest_drop(differences), _largest_drop(-differences)
+
+
+def p_value_of_drop(differences: Differences) -> float:
+    """The chance of a drop this large if the two sides were interchangeable, item by item.
+
+    For right-or-wrong items this is McNemar's exact test. Otherwise it is the sign-flip test: enumerated, then
+    sampled with a fixed seed, and by its normal limit past 1,000 changed items.
+    """
+    changed = differences[differences != 0]
+    count = len(changed)
+    if count == 0:
+        return 1.0
+    if np.ptp(np.abs(changed)) == 0:
+        return float(special.bdtr(int((changed > 0).sum()), count, 0.5))
+    if count > SAMPLED_UP_TO:
+        return float(special.ndtr(changed.sum() / math.sqrt((changed**2).sum())))
+    if count <= ENUMERATED_UP_TO:
+        flips = (np.arange(2**count)[:, None] >> np.arange(count)) & 1
+    else:
+        flips = np.random.default_rng(0).integers(0, 2, (SIGN_SAMPLES + 1, count), dtype=np.int8)
+        flips[0] = 0  # The observed signs count as a sample, which keeps the test valid.
+    return float(((1 - 2 * flips) @ changed <= changed.sum() + 1e-12).mean())
+
+
+def _largest_drop(differences: Differences) -> float:
+    items = len(differences)
+    if is_binary(differences):
+        return _tango_bound(int((differences < 0).sum()), int((differences > 0).sum()), items)
+    # In the manner of Agresti and Coull (1998), Z squared imagined items are added to the spread, each wholly lost or
+    # won. With no change at all this equals Tango's bound. The centre is not shrunk.
+    spread = float(((differences - differences.mean()) ** 2).sum()) + Z**2
+    return -float(differences.mean()) + Z * math.sqrt(spread) / (items + Z**2)
+
+
+def _tango_bound(lost: int, gained: int, items: int) -> float:
+    """The score bound for paired proportions of Tango (1998, Statistics in Medicine 17), found by bisection."""
+    low, high = (lost - gained) / items, 1.0
+    for _ in range(50):
+        drop = (low + high) / 2
+        linear = -lost - gained + (2 * items - lost + gained) * drop
+        root = math.sqrt(max(linear**2 + 8 * items * gained * drop * (1 - drop), 0))
+        variance = items * ((root - linear) / (2 * items) + drop * (1 - drop))
+        if items * drop - (lost - gained) < Z * math.sqrt(max(variance, 0)):
+            low = drop
+        else:
+            high = drop
+    return high

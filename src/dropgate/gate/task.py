@@ -1,0 +1,152 @@
+"""The gate on one task."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+from pydantic import computed_field, model_validator
+
+from dropgate.findings import Verdict
+from dropgate.gate.paired import ALPHA, Differences, interval, p_value_of_drop
+from dropgate.values import Frozen
+
+Strictness = Literal["default", "strict", "better"]
+Cause = Literal["", "below-floor", "regression", "uncertain", "cut-while-reasoning"]
+MOST_CUT_SHARE = 0.05
+EPSILON = 1e-9
+
+
+class Rule(Frozen):
+    name: str
+    items: int
+    margin: float
+    """In points of a score between 0 and 1, or in percent of the baseline's score where `relative`."""
+    relative: bool = False
+    floor: float | None = None
+    """The worst score allowed: a ceiling where lower is better."""
+    higher_is_better: bool = True
+    blocking: bool = True
+    metric: str = ""
+
+    @property
+    def sign(self) -> int:
+        return 1 if self.higher_is_better else -1
+
+    @property
+    def unit(self) -> str:
+        return "%" if self.relative else " points"
+
+
+class Score(NamedTuple):
+    """One item's result. An item that is asked several times has the mean of its answers, so it counts once."""
+
+    value: float
+    weight: float = 1.0
+    cut_thinking: float = 0.0
+    """The share of its replies that ran out of tokens while still reasoning."""
+    cut: int = 0
+    empty: int = 0
+
+
+class TaskResult(Rule):
+    verdict: Verdict
+    cause: Cause = ""
+    score: float
+    items_used: int
+    baseline_score: float | None = None
+    difference: float | None = None
+    """In the margin's unit; above zero when the candidate is better."""
+    interval: tuple[float, float] | None = None
+    p_drop: float | None = None
+    p_gain: float | None = None
+    lost: int = 0
+    gained: int = 0
+    cut: int = 0
+    cut_thinking: int = 0
+    empty: int = 0
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def difference_points(self) -> float | None:
+        return None if self.baseline_score is None else 100 * self.sign * (self.score - self.baseline_score)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def recovery_percent(self) -> float | None:
+        if self.baseline_score is None:
+            return None
+        kept, whole = (self.score, self.baseline_score)[:: self.sign]
+        return 100 * kept / whole if whole else None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_derived(cls, data: dict[str, object]) -> dict[str, object]:
+        return {key: value for key, value in data.items() if key not in cls.model_computed_fields}
+
+
+def sized_margin_points(items: int) -> float:
+    """1.8 standard errors when 16% of items flip: 2 points for 1,319 items and 6 for 150."""
+    return max(1.0, round(2 * 73 / math.sqrt(items)) / 2)
+
+
+def mean_score(scores: Sequence[Score]) -> float:
+    return math.fsum(score.value * score.weight for score in scores) / math.fsum(score.weight for score in scores)
+
+
+def differences(rule: Rule, candidate: Sequence[Score], baseline: Sequence[Score]) -> Differences:
+    """Scaled so that their plain mean is the difference between the two weighted scores."""
+    weights = np.array([score.weight for score in candidate])
+    raw = np.array([ours.value - theirs.value for ours, theirs in zip(candidate, baseline, strict=True)], dtype=float)
+    scale = (abs(mean_score(baseline)) or 1.0) if rule.relative else 1.0
+    return np.asarray(rule.sign * raw * weights / weights.mean() / scale, dtype=np.float64)
+
+
+def judge_task(
+    rule: Rule, candidate: Sequence[Score], baseline: Sequence[Score] | None, strictness: Strictness = "default"
+) -> TaskResult:
+    """What the gate says of these items, taken as the whole task."""
+    result = TaskResult(
+        **rule.model_dump(),
+        verdict=Verdict.PASS,
+        score=mean_score(candidate),
+        items_used=len(candidate),
+        cut=sum(score.cut for score in candidate),
+        cut_thinking=sum(score.cut_thinking > 0 for score in candidate),
+        empty=sum(score.empty for score in candidate),
+    )
+    if baseline is not None:
+        paired = differences(rule, candidate, baseline)
+        low, high = interval(paired)
+        comparison = {
+            "baseline_score": mean_score(baseline),
+            "difference": 100 * float(paired.mean()) + 0.0,
+            "interval": (100 * low, 100 * high),
+            "p_drop": p_value_of_drop(paired),
+            "p_gain": p_value_of_drop(-paired),
+            "lost": int((paired < 0).sum()),
+            "gained": int((paired > 0).sum()),
+        }
+        result = result.model_copy(update=comparison)
+    cut_share = sum(score.cut_thinking for score in candidate) / len(candidate)
+    verdict, cause = _decide(result, cut_share, strictness)
+    return result.model_copy(update={"verdict": verdict, "cause": cause})
+
+
+def allowed_bound(rule: Rule, strictness: Strictness) -> float:
+    return rule.margin * (1 if strictness == "strict" else 2)
+
+
+def _decide(result: TaskResult, cut_share: float, strictness: Strictness) -> tuple[Verdict, Cause]:
+    if cut_share > MOST_CUT_SHARE + EPSILON:
+        return Verdict.INCONCLUSIVE, "cut-while-reasoning"
+    if result.floor is not None and result.sign * (result.score - result.floor) < -EPSILON:
+        return Verdict.FAIL, "below-floor"
+    if result.difference is None or result.interval is None or result.p_drop is None:
+        return Verdict.PASS, ""
+    within_margin = -result.difference <= result.margin + EPSILON
+    if not within_margin and result.p_drop < ALPHA:
+        return Verdict.FAIL, "regression"
+    if within_margin and -result.interval[0] <= allowed_bound(result, strictness) + EPSILON:
+        return Verdict.PASS, ""
+    return Verdict.INCONCLUSIVE, "uncertain"

@@ -1,0 +1,1 @@
+"""Cards and machines: the catalogue, and what this host really has."""

@@ -1,0 +1,69 @@
+"""The cards that dropgate knows, and matching their names as people type them."""
+
+import functools
+import re
+from collections.abc import Mapping
+from typing import Literal, Self
+
+from pydantic import Field
+
+from dropgate import paths
+from dropgate.config.files import Section, load_yaml, suggest
+from dropgate.errors import InputError
+
+Origin = Literal["measured", "inferred", "datasheet"]
+_FILLER = {"nvidia", "geforce", "tesla", "gpu", "generation", "edition"}
+
+
+class Card(Section):
+    memory_gib: float = Field(gt=0)
+    """The total that CUDA reports, which vLLM multiplies by the utilisation. It is less than nvidia-smi's."""
+    compute_capability: float = Field(ge=0)
+    memory_origin: Origin = "datasheet"
+    nvlink_cards: int = 1
+    """The most cards that NVLink can join."""
+    bandwidth_gb_s: float | None = None
+    power_w: float | None = None
+    names: tuple[str, ...] = ()
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.compute_capability == 0
+
+    @property
+    def native_fp8(self) -> bool:
+        return self.compute_capability >= 8.9
+
+    @property
+    def native_fp4(self) -> bool:
+        return self.compute_capability >= 10
+
+
+def _key(name: str) -> str:
+    return "".join(word for word in re.findall(r"[a-z0-9]+", name.lower()) if word not in _FILLER)
+
+
+class Catalogue(Section):
+    format: Literal[1] = 1
+    gpus: dict[str, Card]
+
+    @classmethod
+    @functools.cache
+    def shipped(cls) -> Self:
+        return load_yaml(paths.bundled("configs", "gpus.yaml"), cls)
+
+    def extended(self, cards: Mapping[str, Card]) -> Self:
+        return self.model_copy(update={"gpus": self.gpus | dict(cards)})
+
+    def match(self, name: str) -> str | None:
+        for gpu, card in reversed(self.gpus.items()):
+            if _key(name) in map(_key, (gpu, *card.names)):
+                return gpu
+        return None
+
+    def find(self, name: str) -> str:
+        """The id of the card that `name` means."""
+        if gpu := self.match(name):
+            return gpu
+        fix = f"{suggest(name, self.gpus)} Add other cards under gpus in the site file."
+        raise InputError(f"There is no GPU {name!r} in the catalogue.", fix)

@@ -1,0 +1,113 @@
+"""The incumbent's scores on this suite: from this host's store, else from MLflow, else by evaluating it again."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from dropgate import progress
+from dropgate.checkpoint import metadata
+from dropgate.checkpoint.pull import pull
+from dropgate.checkpoint.scan import scan
+from dropgate.checkpoint.source import Reference
+from dropgate.engine.bench import Bench
+from dropgate.engine.candidate import Candidate
+from dropgate.engine.server import Launch
+from dropgate.errors import InfrastructureError, InputError
+from dropgate.evaluation import items
+from dropgate.evaluation.runner import Tally
+from dropgate.evaluation.session import answer, item_results
+from dropgate.evaluation.store import Evidence, evidence_key
+from dropgate.evaluation.workload import Workload
+from dropgate.findings import Staged, hold, warn
+from dropgate.gate.suite import Gate
+from dropgate.gate.task import Score
+from dropgate.pipeline.fitting import place
+from dropgate.pipeline.job import Job
+from dropgate.pipeline.preparation import workload_for
+from dropgate.registry.store import Registry, Version
+from dropgate.template.rendering import Order
+from dropgate.template.sandbox import render
+
+Baseline = Mapping[str, Sequence[Score]]
+FILE_NAME = "baseline_items.jsonl"
+RUNS_SEARCHED = 5
+
+
+def baseline(job: Job, launch: Launch, workload: Workload, registry: Registry, bench: Bench) -> Staged[Baseline | None]:
+    candidate = launch.candidate
+    version = registry.incumbent(job.brief.slot_name)
+    if version is None:
+        unguarded = all(rule.floor is None for rule in workload.rules if rule.blocking)
+        finding = warn("no-floors", "The slot is empty and no task has a floor, so any score passes.", "Set floors.")
+        return Staged(None, "the slot is empty, so only the floors apply", (finding,) if unguarded else ())
+    record: dict[str, object] = {"incumbent_version": version.version}
+    if version.candidate_id == candidate.id:
+        return Staged(None, "it is the incumbent, so only the floors apply", record=record)
+    incumbent = _comparable(registry.candidate(version), candidate)
+    evidence = Evidence(evidence_key(incumbent, launch.machine))
+    if incumbent.chat != candidate.chat:
+        workload = workload_for(job, chat=incumbent.chat)
+    tally = Tally(workload, Gate(workload.rules, seed=workload.seed), evidence.replies())
+    _fetch_replies(tally, evidence, registry)
+    summary = f"version {version.version}, {version.model}"
+    if not tally.gate.settled:
+        progress.say(f"Version {version.version} has no results for this suite, engine and card; evaluating it.")
+        _evaluate(job, version, incumbent, tally, evidence, bench)
+        items.write_items(bench.folder / FILE_NAME, item_results(tally))
+        record["baseline_evidence"] = evidence.key
+        summary += ", evaluated again"
+    scores = {rule.name: [tally.scores[rule.name, index] for index in range(rule.items)] for rule in workload.rules}
+    no_chat = hold("base-replaces-chat", "A base model would replace one that chats.", "Give it a slot of its own.")
+    return Staged(scores, summary, (no_chat,) if incumbent.chat and not candidate.chat else (), record)
+
+
+def _comparable(incumbent: Candidate, candidate: Candidate) -> Candidate:
+    """On the candidate's engine, so that two models are compared; unless the weights are the same, when an
+    engine that harms both alike would go unseen."""
+    if incumbent.digest == candidate.digest:
+        return incumbent
+    return incumbent.model_copy(update={"engine": candidate.engine})
+
+
+def _fetch_replies(tally: Tally, evidence: Evidence, registry: Registry) -> None:
+    for tag, name in (("baseline_evidence", FILE_NAME), ("evidence", items.FILE_NAME)):
+        for run in [] if tally.gate.settled else registry.recent_runs(RUNS_SEARCHED, **{tag: evidence.key}):
+            with registry.artifact(run.run_id, name) as path, evidence.writer() as writer:
+                stored = (
+                    {key: reply for item in items.read_items(path) for key, reply in item.replies.items()}
+                    if path
+                    else {}
+                )
+                wanted = [request for request in tally.missing() if request.key in stored]
+                writer.keep((request.key, stored[request.key]) for request in wanted)
+            for request in wanted:
+                tally.add(request, stored[request.key])
+            if tally.gate.settled:
+                return
+
+
+def _evaluate(job: Job, version: Version, incumbent: Candidate, tally: Tally, evidence: Evidence, bench: Bench) -> None:
+    def unavailable(why: str) -> InfrastructureError:
+        return InfrastructureError(
+            f"The incumbent (version {version.version}, {incumbent.reference}) cannot be evaluated again: {why}",
+            "Mend that, or triage where it runs. The candidate has not been judged.",
+        )
+
+    if incumbent.commit is None and not Path(incumbent.model).is_dir():
+        raise unavailable("its folder is gone.")
+    reference = Reference(name=incumbent.model, revision=incumbent.commit, is_folder=incumbent.commit is None)
+    try:
+        checkpoint = metadata.read_checkpoint(metadata.resolve(reference))
+    except InputError as error:
+        raise unavailable(error.message) from error
+    fitted = place(checkpoint, incumbent.flags, job.brief.machine, job.brief)
+    if refusal := next((finding for finding in fitted.findings if finding.ends_run), None):
+        raise unavailable(refusal.message)
+    pull(checkpoint)
+    if scan(checkpoint).value != incumbent.digest:
+        raise unavailable("its files have changed since it was promoted.")
+    launch = Launch(incumbent, checkpoint.folder, tuple(checkpoint.files), job.brief.machine, fitted.value.placement)
+    rendering = render(Order(folder=str(checkpoint.folder), trust_remote_code=incumbent.trust_remote_code))
+    if refusal := bench.boot(launch, "baseline_engine.log"):
+        raise unavailable(refusal.message)
+    answer(bench, launch, rendering, tally, evidence)
+    bench.stop()

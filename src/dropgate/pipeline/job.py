@@ -1,0 +1,72 @@
+"""What a triage was asked to do, checked before anything is started."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from dropgate.checkpoint.source import Reference, parse_reference
+from dropgate.config.site import Site, Slot, load_site, site_path
+from dropgate.engine.environment import Engine, choose_engine
+from dropgate.engine.flags import Flags
+from dropgate.evaluation.suite import Suite, find_suite, load_suite
+from dropgate.hardware.machine import Machine, this_machine
+
+
+@dataclass(frozen=True)
+class Brief:
+    """The site's side of a triage: all that the checks need to know besides the checkpoint."""
+
+    site: Site
+    slot_name: str
+    slot: Slot
+    machine: Machine
+    engine: Engine
+    flags: Flags
+    base: bool = False
+
+
+@dataclass(frozen=True)
+class Job:
+    reference: Reference
+    brief: Brief
+    suite_name: str
+    suite: Suite
+    fresh: bool
+    held_back: str
+    """Why a pass will not be promoted; empty when it will."""
+    command: str
+
+
+def plan_brief(slot: str | None = None, vllm_args: Sequence[str] = (), *, base: bool = False) -> Brief:
+    site = load_site()
+    name = site.slot_name(slot)
+    machine = this_machine(site)
+    engine = choose_engine(site.slots[name].engine, on_cpu=machine.card.is_cpu)
+    flags = site.slots[name].vllm_args | Flags.parse(vllm_args)
+    return Brief(site, name, site.slots[name], machine, engine, flags, base)
+
+
+def plan_job(
+    model: str,
+    *,
+    slot: str | None = None,
+    suite: str | None = None,
+    promote: bool = True,
+    fresh: bool = False,
+    vllm_args: Sequence[str] | None = None,
+    base: bool = False,
+) -> Job:
+    reference = parse_reference(model)
+    brief = plan_brief(slot, vllm_args or (), base=base)
+    own_suite = find_suite(brief.slot.suite, site_path().parent)
+    path = find_suite(suite) if suite else own_suite
+    if brief.machine.role == "sandbox":
+        held_back = "Not promoted: this host is a sandbox."
+    elif path != own_suite:
+        held_back = f"Not promoted: only the slot's own suite ({brief.slot.suite}) promotes."
+    else:
+        held_back = "" if promote else "Run it again without --no-promote to promote it; the evidence is reused."
+    words = ["dropgate", "triage", model, f"--slot={brief.slot_name}", *([f"--suite={suite}"] if suite else [])]
+    words += ["--base"] * base + ["--no-promote"] * (not promote) + [f"--vllm-arg={arg}" for arg in vllm_args or ()]
+    return Job(reference, brief, Path(path).stem, load_suite(path), fresh, held_back, shlex.join(words))

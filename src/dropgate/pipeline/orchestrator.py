@@ -1,0 +1,103 @@
+"""Runs a flow by its entrypoint: against PREFECT_API_URL, or else a Prefect server of this home's own."""
+
+import base64
+import os
+import secrets
+import sys
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from filelock import FileLock
+
+from dropgate import paths
+from dropgate.errors import InfrastructureError
+from dropgate.processes import NO_TELEMETRY, Child, child_environment, free_port
+
+START_LIMIT_S = 300
+
+
+def run_flow(name: str, **parameters: Any) -> Any:
+    os.environ.update(NO_TELEMETRY)
+    if os.environ.get("PREFECT_API_URL"):
+        return _run_remotely(name, parameters)
+    os.environ["PREFECT_HOME"] = str(paths.home("prefect"))
+    with ExitStack() as stack:
+        # One start at a time in a home, since a start migrates the database.
+        with FileLock(paths.home("prefect") / "start.lock"):
+            server = stack.enter_context(_EmbeddedServer())
+            flow = _load(name)  # The imports take as long as the server's start, so they overlap.
+            server.wait_until_ready()
+        stack.enter_context(server.selected())
+        return flow(**parameters)
+
+
+def _load(name: str) -> Any:
+    from prefect.flows import load_flow_from_entrypoint
+
+    return load_flow_from_entrypoint(f"{paths.bundled('flows', f'{name}.py')}:{name}", use_placeholder_flow=False)
+
+
+def _run_remotely(name: str, parameters: dict[str, Any]) -> Any:
+    from prefect import get_client
+
+    with get_client(sync_client=True) as client:
+        if problem := client.api_healthcheck():
+            raise InfrastructureError(
+                f"Prefect does not answer at PREFECT_API_URL ({type(problem).__name__}).",
+                "Start that server, or unset the variable to run embedded.",
+            )
+    return _load(name)(**parameters)
+
+
+class _EmbeddedServer(Child):
+    """The server that Prefect starts for ephemeral use, but with a password and unable to outlive a kill -9."""
+
+    def __init__(self) -> None:
+        port = free_port()
+        self._url = f"http://127.0.0.1:{port}/api"
+        self._auth = f"dropgate:{secrets.token_hex(24)}"
+        home = paths.home("prefect")
+        settings = {
+            "PREFECT_HOME": str(home),
+            "PREFECT_SERVER_DATABASE_CONNECTION_URL": f"sqlite+aiosqlite:///{home / 'prefect.db'}",
+            "PREFECT_SERVER_API_AUTH_STRING": self._auth,
+            "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
+            "PREFECT_UI_ENABLED": "false",
+            "PREFECT__SERVER_EPHEMERAL": "1",
+            "PREFECT__SERVER_FINAL": "1",
+        }
+        command = [sys.executable, "-P", "-m", "uvicorn", "--factory", "prefect.server.api.server:create_app"]
+        command += ["--host", "127.0.0.1", "--port", str(port), "--log-level", "error", "--lifespan", "on"]
+        inherited = {name: value for name, value in child_environment().items() if not name.startswith("PREFECT_")}
+        super().__init__(command, env=inherited | NO_TELEMETRY | settings, log=home / "server.log")
+
+    def wait_until_ready(self) -> None:
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        headers = {"Authorization": f"Basic {base64.b64encode(self._auth.encode()).decode()}"}
+        deadline = time.monotonic() + START_LIMIT_S
+        while self.status is None and time.monotonic() < deadline:
+            with (
+                suppress(OSError),
+                direct.open(urllib.request.Request(f"{self._url}/health", headers=headers), None, 5),
+            ):
+                return
+            time.sleep(0.1)
+        raise InfrastructureError(f"The embedded Prefect server did not start: {self.output().strip()[-400:]}")
+
+    @contextmanager
+    def selected(self) -> Iterator[None]:
+        from prefect.events.worker import EventsWorker
+        from prefect.logging.handlers import APILogWorker
+        from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, temporary_settings
+
+        for name in ("no_proxy", "NO_PROXY"):
+            os.environ[name] = ",".join(filter(None, (os.environ.get(name), "127.0.0.1")))
+        with temporary_settings({PREFECT_API_URL: self._url, PREFECT_API_AUTH_STRING: self._auth}):
+            try:
+                yield
+            finally:  # Task states and logs travel in the background, and must arrive before the server goes.
+                EventsWorker.drain_all(timeout=10)
+                APILogWorker.drain_all(timeout=10)

@@ -1,0 +1,164 @@
+"""Runs stages as Prefect tasks, gathers their findings, and sees that every run ends with a recorded verdict."""
+
+import logging
+import time
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, ParamSpec, Self, TypeVar
+
+from prefect import task
+from prefect.cache_policies import NO_CACHE
+from prefect.states import State
+
+from dropgate import progress
+from dropgate.errors import DropgateError, InputError, TransientError, UnjudgedError
+from dropgate.findings import Finding, Staged, Verdict, apply_waivers, block, verdict_of
+from dropgate.pipeline.job import Job
+from dropgate.registry import promotion
+from dropgate.registry.outbox import Envelope, deliver_abandoned
+from dropgate.registry.outcome import Outcome, StageTime
+from dropgate.registry.store import Registry
+
+P = ParamSpec("P")
+T = TypeVar("T")
+RETRY_DELAYS_S: list[float] = [1, 5]
+AGAIN = "Run the same command again; finished work is kept."
+log = logging.getLogger(__name__)
+
+
+class _Ended(Exception):
+    """A finding has ended the run."""
+
+
+class Run:
+    """Leaving the `with` block, in any way, logs the verdict and promotes a pass."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._envelope = Envelope.new()
+        self.folder = self._envelope.folder
+        self.registry = Registry()
+        machine = job.brief.machine
+        self.outcome = Outcome(
+            model=job.reference.name,
+            slot=job.brief.slot_name,
+            suite=job.suite_name,
+            engine=str(job.brief.engine),
+            host=machine.name,
+            gpu=machine.gpu,
+            driver=machine.driver,
+            command=job.command,
+            started_s=time.time(),
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> bool:
+        if isinstance(error, InputError):
+            self._envelope.discard()
+            return False
+        if error is None or isinstance(error, _Ended):
+            self.outcome = self.outcome.concluded(verdict_of(self.outcome.findings))
+        else:
+            self.outcome = self._broken(_as_finding(error))
+        if error is not None and not isinstance(error, Exception):
+            self._leave_interrupted()
+            return False
+        self._finish()
+        if self.outcome.verdict is Verdict.ERROR:
+            raise UnjudgedError(self.outcome.reason, self.outcome) from error
+        return True
+
+    def stage(self, function: Callable[P, Staged[T]], *args: P.args, **kwargs: P.kwargs) -> T:
+        self.outcome = self.outcome.updated(stage=function.__name__)
+        # What the record will say if this process is killed now.
+        self._envelope.keep(self._broken(_as_finding(KeyboardInterrupt())))
+        result = self._as_task(function.__name__, lambda: function(*args, **kwargs))
+        if any(finding.ends_run for finding in self.outcome.findings):
+            raise _Ended
+        return result
+
+    def _as_task(self, name: str, work: Callable[[], Staged[T]]) -> T:
+        # The arguments stay in the closure: Prefect would otherwise walk through every tensor and item in them.
+        def stage() -> Callable[[], Staged[T]]:
+            staged = work()
+            return lambda: staged
+
+        runnable = task(
+            stage,
+            name=name,
+            retries=len(RETRY_DELAYS_S),
+            retry_delay_seconds=RETRY_DELAYS_S,
+            retry_condition_fn=_is_transient,
+            cache_policy=NO_CACHE,
+            persist_result=False,
+        )
+        progress.listener.stage_began(name)
+        began, summary, ok = time.monotonic(), "did not finish", False
+        try:
+            staged = runnable()()
+            findings = apply_waivers(staged.findings, self._job.brief.slot.waive)
+            self.outcome = self.outcome.updated(findings=self.outcome.findings + findings, **staged.record)
+            summary, ok = staged.summary, not any(finding.ends_run for finding in findings)
+            return staged.value
+        finally:
+            timing = StageTime(name=name, seconds=round(time.monotonic() - began, 2), summary=summary)
+            self.outcome = self.outcome.updated(stages=(*self.outcome.stages, timing))
+            progress.listener.stage_ended(name, summary, timing.seconds, ok)
+
+    def _finish(self) -> None:
+        passed = self.outcome.verdict is Verdict.PASS
+        if passed:
+            self.outcome = self.outcome.updated(stage="verdict", next_step=self._job.held_back)
+        try:
+            self._envelope.keep(self.outcome)
+            self._as_task("verdict", self._deliver)
+            if passed and not self._job.held_back:
+                self.outcome = self.outcome.updated(stage="promote")
+                self._as_task("promote", lambda: promotion.promote(self.registry, self.outcome))
+                self._envelope.keep(self.outcome)
+                self.registry.log_run(self.outcome, None)
+            self._envelope.discard()
+        except Exception as error:
+            kept = f"The verdict ({self.outcome.verdict.value}) is kept in {self.folder} for the next run to deliver."
+            if self.outcome.verdict is not Verdict.ERROR and not self.outcome.promoted:
+                self.outcome = self._broken(_as_finding(error).model_copy(update={"fix": f"{kept} {AGAIN}"}))
+        finally:
+            self._envelope.release()
+
+    def _deliver(self) -> Staged[None]:
+        deliver_abandoned(self.registry)
+        delivered = self._envelope.deliver(self.registry)
+        summary = f"{delivered.verdict.value}, logged as run {delivered.run_id}"
+        return Staged(None, summary, record={"run_id": delivered.run_id, "url": delivered.url})
+
+    def _leave_interrupted(self) -> None:
+        try:
+            self._envelope.keep(self.outcome)
+            self._envelope.deliver(self.registry)
+            self._envelope.discard()
+        except (DropgateError, OSError):
+            self._envelope.release()
+
+    def _broken(self, cause: Finding) -> Outcome:
+        findings = (cause, *self.outcome.findings)
+        return self.outcome.updated(findings=findings).concluded(Verdict.ERROR)
+
+
+def _as_finding(error: BaseException) -> Finding:
+    if not isinstance(error, Exception):
+        return block("interrupted", "The run was interrupted.", AGAIN)
+    if isinstance(error, DropgateError):
+        return block("our-fault", error.message, error.fix or AGAIN)
+    if isinstance(error, OSError):
+        return block("our-fault", f"This host failed: {error}.", AGAIN)
+    log.error("unexpected failure", exc_info=error)
+    return block("our-fault", f"dropgate broke: {type(error).__name__}: {error}", "Run it with -v for the traceback.")
+
+
+def _is_transient(_task: Any, _run: Any, state: State[Any]) -> bool:
+    error = state.result(raise_on_failure=False)
+    if isinstance(error, TransientError):
+        progress.say(f"{error.message} Trying again.")
+    return isinstance(error, TransientError)

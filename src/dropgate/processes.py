@@ -1,0 +1,83 @@
+"""Child processes that cannot outlive this one."""
+
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Self
+
+NO_TELEMETRY = {
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "VLLM_NO_USAGE_STATS": "1",
+}
+SECRET_PREFIXES = (
+    "HF_TOKEN",
+    "HUGGING_FACE_HUB_TOKEN",
+    "MLFLOW_TRACKING_",
+    "PREFECT_API_",
+    "AWS_SECRET",
+    "AWS_SESSION",
+)
+
+
+def child_environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
+    """For children that handle strangers' files: no credentials, no telemetry, and none of our import path."""
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(SECRET_PREFIXES) and name not in ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV")
+    }
+    return kept | NO_TELEMETRY | dict(extra or {})
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+class Child:
+    """A command under `guard.py`, with its output appended to a log."""
+
+    def __init__(self, command: Sequence[str | Path], *, env: Mapping[str, str], log: Path) -> None:
+        guard = [sys.executable, "-I", "-S", str(Path(__file__).with_name("guard.py"))]
+        with log.open("ab") as output:
+            self._log, self._log_start = log, output.tell()
+            self._process = subprocess.Popen(
+                [*guard, *map(str, command)],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                env=env,
+                start_new_session=True,
+            )
+
+    @property
+    def status(self) -> int | None:
+        """None while it runs; 128 + N after signal N."""
+        return self._process.poll()
+
+    def output(self) -> str:
+        with self._log.open("rb") as file:
+            file.seek(self._log_start)
+            return file.read().decode("utf-8", "replace")
+
+    def wait(self, timeout_s: float | None = None) -> int:
+        return self._process.wait(timeout_s)
+
+    def stop(self) -> None:
+        if self._process.stdin:
+            self._process.stdin.close()
+        self._process.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()

@@ -1,0 +1,1 @@
+"""The record: runs, model versions and the production alias."""

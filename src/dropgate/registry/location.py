@@ -1,0 +1,21 @@
+"""Where MLflow is."""
+
+import os
+import re
+
+from dropgate import paths
+
+UI_PORT = 5000
+
+
+def tracking_uri() -> str:
+    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{paths.home() / 'mlflow.db'}"
+
+
+def has_own_server() -> bool:
+    return tracking_uri().startswith(("http://", "https://"))
+
+
+def ui_address(port: int = UI_PORT) -> str:
+    """Without any password that the URI holds."""
+    return re.sub(r"//[^/@]+@", "//", tracking_uri()).rstrip("/") if has_own_server() else f"http://127.0.0.1:{port}"

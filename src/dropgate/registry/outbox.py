@@ -1,0 +1,64 @@
+"""Runs on their way to MLflow. Each is a folder that always holds a true outcome, so none is lost to a kill."""
+
+import secrets
+import shutil
+import time
+from pathlib import Path
+from typing import Self
+
+from filelock import FileLock, Timeout
+
+from dropgate import paths
+from dropgate.registry.outcome import Outcome
+from dropgate.registry.store import Registry
+
+STATE = ".outcome.json"
+
+
+class Envelope:
+    """Locked for as long as its owner lives. Files put in `folder` become the run's artifacts."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._lock = FileLock(f"{folder}.lock", thread_local=False)
+        self._lock.acquire(blocking=False)
+
+    @classmethod
+    def new(cls) -> Self:
+        envelope = cls(paths.home("outbox") / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}")
+        envelope.folder.mkdir()
+        return envelope
+
+    def keep(self, outcome: Outcome) -> None:
+        paths.write_atomically(self.folder / STATE, outcome.model_dump_json())
+
+    def deliver(self, registry: Registry) -> Outcome:
+        outcome = Outcome.from_json((self.folder / STATE).read_text(encoding="utf-8"))
+        if outcome.run_id is None:
+            outcome = registry.open_run(outcome)
+            self.keep(outcome)
+        registry.log_run(outcome, self.folder)
+        return outcome
+
+    def discard(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+        Path(self._lock.lock_file).unlink(missing_ok=True)
+        self.release()
+
+    def release(self) -> None:
+        self._lock.release()
+
+
+def deliver_abandoned(registry: Registry) -> None:
+    """Runs that were killed, or that ended while MLflow was away."""
+    for folder in sorted(path for path in paths.home("outbox").iterdir() if path.is_dir()):
+        try:
+            envelope = Envelope(folder)
+        except Timeout:
+            continue
+        try:
+            if (folder / STATE).exists():
+                envelope.deliver(registry)
+            envelope.discard()
+        finally:
+            envelope.release()

@@ -1,0 +1,80 @@
+"""All that is known about one run: what `--json` prints, and what MLflow keeps as `outcome.json`."""
+
+import json
+from typing import Any, Literal, Self
+
+from pydantic import ConfigDict
+
+from dropgate.engine.candidate import Candidate
+from dropgate.engine.log import BootFigures
+from dropgate.errors import InputError
+from dropgate.findings import Finding, Severity, Verdict, worst_first
+from dropgate.gate.task import TaskResult
+from dropgate.values import Frozen
+
+FORMAT = 1
+FILE_NAME = "outcome.json"
+
+
+class StageTime(Frozen):
+    name: str
+    seconds: float
+    summary: str
+
+
+class Outcome(Frozen):
+    model_config = ConfigDict(extra="ignore")
+
+    format: Literal[1] = 1
+    verdict: Verdict = Verdict.ERROR
+    stage: str = "resolve"
+    reason: str = ""
+    next_step: str = ""
+    findings: tuple[Finding, ...] = ()
+    tasks: tuple[TaskResult, ...] = ()
+    promoted: bool = False
+    version: int | None = None
+    """The model version that holds this candidate."""
+    run_id: str | None = None
+    url: str | None = None
+
+    model: str
+    commit: str | None = None
+    digest: str | None = None
+    slot: str
+    suite: str
+    engine: str
+    host: str
+    gpu: str
+    driver: str = ""
+    command: str = ""
+    started_s: float
+    stages: tuple[StageTime, ...] = ()
+
+    candidate: Candidate | None = None
+    placement: str = ""
+    boot: BootFigures | None = None
+    reused: bool = False
+    """The verdict rests on stored evidence alone; the candidate was not booted."""
+    evidence: str | None = None
+    baseline_evidence: str | None = None
+    incumbent_version: int | None = None
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        data = json.loads(text)
+        if data["format"] > FORMAT:
+            raise InputError(f"The run has format {data['format']}; this dropgate reads {FORMAT}.", "Upgrade dropgate.")
+        return cls.model_validate(data)
+
+    def updated(self, **fields: Any) -> Self:
+        return self.model_copy(update=fields)
+
+    def concluded(self, verdict: Verdict) -> Self:
+        """With the verdict, its reason in a sentence, and the next step."""
+        deciding = [f for f in worst_first(self.findings) if f.severity in (Severity.BLOCK, Severity.HOLD)]
+        if deciding:
+            return self.updated(verdict=verdict, reason=deciding[0].message, next_step=deciding[0].fix)
+        compared = any(task.baseline_score is not None for task in self.tasks)
+        against = f"within its margin of version {self.incumbent_version}" if compared else "at or above its floor"
+        return self.updated(verdict=verdict, reason=f"Every blocking task of {self.suite} is {against}.", next_step="")

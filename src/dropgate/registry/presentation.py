@@ -1,0 +1,78 @@
+"""How an outcome appears in MLflow: its tags, parameters, metrics and documents."""
+
+import json
+import re
+from pathlib import PurePosixPath
+
+from dropgate.engine.candidate import Candidate
+from dropgate.registry.outcome import FILE_NAME, Outcome
+
+
+def tags(outcome: Outcome) -> dict[str, str]:
+    return _texts(
+        {
+            "mlflow.runName": PurePosixPath(outcome.model).name + (f"@{outcome.commit[:7]}" if outcome.commit else ""),
+            "mlflow.note.content": description(outcome),
+            "dropgate_format": outcome.format,
+            "verdict": outcome.verdict.value,
+            "stage": outcome.stage,
+            "reason": outcome.reason,
+            "slot": outcome.slot,
+            "model": outcome.model,
+            "promoted": str(outcome.promoted).lower(),
+            "evidence": outcome.evidence,
+            "baseline_evidence": outcome.baseline_evidence,
+        }
+    )
+
+
+def parameters(outcome: Outcome) -> dict[str, str]:
+    names = {"model", "commit", "digest", "slot", "suite", "engine", "host", "gpu", "driver", "placement"}
+    return _texts(outcome.model_dump(include=names) | (_settings(outcome.candidate) if outcome.candidate else {}))
+
+
+def metrics(outcome: Outcome) -> dict[str, float]:
+    values: dict[str, object] = {}
+    for stage in outcome.stages:
+        values[f"seconds/{stage.name}"] = stage.seconds
+    for task in outcome.tasks:
+        name = re.sub(r"[^\w.\-]", "_", task.name)
+        values |= {f"score/{name}": task.score, f"items_used/{name}": task.items_used}
+        values |= {f"difference/{name}": task.difference}
+    if outcome.boot:
+        values |= {f"vllm/{name}": value for name, value in outcome.boot.model_dump().items()}
+    return {name: float(value) for name, value in values.items() if isinstance(value, int | float)}
+
+
+def documents(outcome: Outcome) -> dict[str, str]:
+    findings = [finding.model_dump(mode="json") for finding in outcome.findings]
+    texts = {FILE_NAME: outcome.model_dump_json(indent=1), "findings.json": json.dumps(findings, indent=1)}
+    if outcome.candidate:
+        texts["candidate/candidate.json"] = outcome.candidate.model_dump_json(indent=1)
+    return texts
+
+
+def version_tags(outcome: Outcome, candidate: Candidate) -> dict[str, str]:
+    identity = {"model": candidate.model, "commit": candidate.commit, "digest": candidate.digest}
+    context = {"dropgate_format": candidate.format, "engine": candidate.engine, "previous": outcome.incumbent_version}
+    return _texts(identity | _settings(candidate) | context)
+
+
+def description(outcome: Outcome) -> str:
+    lines = [f"**{outcome.verdict.value}** at {outcome.stage}. {_plain(outcome.reason)}"]
+    if outcome.next_step:
+        lines.append(f"Next: {_plain(outcome.next_step)}")
+    return "\n\n".join(lines)
+
+
+def _settings(candidate: Candidate) -> dict[str, object]:
+    return {"candidate_id": candidate.id, "flags": candidate.flags, "sampling": candidate.sampling.model_dump_json()}
+
+
+def _plain(text: str) -> str:
+    """Messages quote strangers' files, which must not turn into links, images or markup."""
+    return re.sub(r"([\\`*_\[\]<>!|&:@#~])", r"\\\1", " ".join(text.split()))
+
+
+def _texts(values: dict[str, object]) -> dict[str, str]:
+    return {name: str(value) for name, value in values.items() if value not in (None, "")}

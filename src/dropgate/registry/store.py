@@ -1,0 +1,192 @@
+"""The one module that speaks to MLflow."""
+
+import os
+import re
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+import mlflow
+from filelock import FileLock
+from mlflow.entities import Metric, Param, Run, RunTag
+from mlflow.exceptions import MlflowException
+
+from dropgate import paths
+from dropgate.engine.candidate import Candidate
+from dropgate.errors import InputError, TransientError
+from dropgate.findings import Verdict
+from dropgate.registry import outcome as outcome_file
+from dropgate.registry import presentation
+from dropgate.registry.location import has_own_server, tracking_uri, ui_address
+from dropgate.registry.outcome import Outcome
+from dropgate.values import Frozen
+
+EXPERIMENT = "dropgate"
+ALIAS = "production"
+
+
+class Version(Frozen):
+    version: int
+    model: str
+    run_id: str
+    candidate_id: str
+
+
+class RunSummary(Frozen):
+    run_id: str
+    model: str
+    slot: str
+    verdict: str
+    stage: str
+    reason: str
+    promoted: bool
+    started_s: float
+
+
+class Registry:
+    @cached_property
+    def _client(self) -> mlflow.MlflowClient:
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
+        os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+        uri = tracking_uri()
+        with FileLock(paths.home() / "mlflow.lock"):  # The first to open a new database creates its tables.
+            return mlflow.MlflowClient(uri, os.environ.get("MLFLOW_REGISTRY_URI") or uri)
+
+    @cached_property
+    def _experiment(self) -> str:
+        if (found := self._client.get_experiment_by_name(EXPERIMENT)) is None:
+            # A server chooses where artifacts go. Left alone, a local store would use the working directory.
+            location = None if has_own_server() else paths.home("artifacts").as_uri()
+            with _unless("RESOURCE_ALREADY_EXISTS"):
+                self._client.create_experiment(EXPERIMENT, artifact_location=location)
+            found = self._client.get_experiment_by_name(EXPERIMENT)
+        if found is None or found.lifecycle_stage != "active":
+            raise InputError(f"MLflow's experiment {EXPERIMENT} is deleted.", "Restore it: mlflow experiments restore")
+        return str(found.experiment_id)
+
+    def open_run(self, outcome: Outcome) -> Outcome:
+        with _reaching():
+            run = self._client.create_run(self._experiment, int(outcome.started_s * 1000), run_name=outcome.model)
+        url = f"{ui_address()}/#/experiments/{self._experiment}/runs/{run.info.run_id}"
+        return outcome.updated(run_id=run.info.run_id, url=url)
+
+    def log_run(self, outcome: Outcome, artifacts: Path | None) -> None:
+        """Safe to repeat. The tags go last, so a run that shows a verdict is complete."""
+        run_id, now = str(outcome.run_id), int(outcome.started_s * 1000)
+        with _reaching():
+            for path in sorted(artifacts.glob("[!.]*")) if artifacts else ():
+                self._client.log_artifact(run_id, str(path))
+            for name, text in presentation.documents(outcome).items():
+                self._client.log_text(run_id, text, name)
+            self._client.log_batch(
+                run_id,
+                metrics=[Metric(name, value, now, 0) for name, value in presentation.metrics(outcome).items()],
+                params=[Param(name, value[:6000]) for name, value in presentation.parameters(outcome).items()],
+                tags=[RunTag(name, value[:5000]) for name, value in presentation.tags(outcome).items()],
+            )
+            ended = now + int(1000 * sum(stage.seconds for stage in outcome.stages))
+            self._client.set_terminated(run_id, "FAILED" if outcome.verdict is Verdict.ERROR else "FINISHED", ended)
+
+    def outcome(self, run_id: str) -> Outcome:
+        with self.artifact(run_id, outcome_file.FILE_NAME) as path:
+            if path is None:
+                raise InputError(f"Run {run_id} is not one of dropgate's.")
+            return Outcome.from_json(path.read_text(encoding="utf-8"))
+
+    def candidate(self, version: Version) -> Candidate:
+        with self.artifact(version.run_id, "candidate/candidate.json") as path:
+            if path is None:
+                raise TransientError(
+                    f"The record of version {version.version} (run {version.run_id}) is not in MLflow's artifacts.",
+                    "Hosts that share a database must share its artifacts too, as an MLflow server does.",
+                )
+            return Candidate.model_validate_json(path.read_bytes())
+
+    @contextmanager
+    def artifact(self, run_id: str, name: str) -> Iterator[Path | None]:
+        with tempfile.TemporaryDirectory() as scratch:
+            with _reaching():
+                listed = self._client.list_artifacts(run_id, name.rpartition("/")[0] or None)
+                there = any(file.path == name for file in listed)
+                path = Path(self._client.download_artifacts(run_id, name, scratch)) if there else None
+            yield path
+
+    def recent_runs(self, most: int, **tags: str) -> list[RunSummary]:
+        """Newest first."""
+        clauses = ["tags.verdict LIKE '%'", *(f"tags.{name} = '{value}'" for name, value in tags.items())]
+        with _reaching():
+            runs = self._client.search_runs([self._experiment], " AND ".join(clauses), max_results=most)
+        return [_summary(run) for run in runs]
+
+    def slots(self) -> list[str]:
+        with _reaching():
+            return [model.name for model in self._client.search_registered_models("tags.dropgate_format = '1'")]
+
+    def incumbent(self, slot: str) -> Version | None:
+        with _reaching(), _unless("RESOURCE_DOES_NOT_EXIST"):
+            number = self._client.get_registered_model(slot).aliases.get(ALIAS)
+            if number is not None:
+                found = self._client.get_model_version(slot, str(number))
+                if "candidate_id" not in found.tags:
+                    raise InputError(
+                        f"Version {number} of the registered model {slot} was not made by dropgate.",
+                        "Give the slot another name, or remove that alias.",
+                    )
+                return _version(found.version, found.run_id, found.tags)
+        return None
+
+    def register(self, outcome: Outcome, candidate: Candidate) -> Version:
+        """The slot's version of this candidate, which is made only if there is none."""
+        with _reaching():
+            with _unless("RESOURCE_ALREADY_EXISTS"):
+                self._client.create_registered_model(outcome.slot, tags={"dropgate_format": "1"})
+            query = f"name = '{outcome.slot}' AND tags.candidate_id = '{candidate.id}'"
+            found = next(iter(self._client.search_model_versions(query, max_results=1)), None)
+            if found is None:
+                found = self._client.create_model_version(
+                    outcome.slot,
+                    source=f"{self._client.get_run(str(outcome.run_id)).info.artifact_uri}/candidate",
+                    run_id=outcome.run_id,
+                    tags=presentation.version_tags(outcome, candidate),
+                    description=outcome.reason,
+                    await_creation_for=0,
+                )
+        return _version(found.version, found.run_id, found.tags)
+
+    def point_alias(self, slot: str, version: Version, why: str) -> None:
+        with _reaching():
+            self._client.set_model_version_tag(slot, str(version.version), f"promoted_{int(time.time())}", why)
+            self._client.set_registered_model_alias(slot, ALIAS, str(version.version))
+
+
+def _version(number: str, run_id: str | None, tags: Mapping[str, str]) -> Version:
+    return Version(version=int(number), model=tags["model"], run_id=str(run_id), candidate_id=tags["candidate_id"])
+
+
+def _summary(run: Run) -> RunSummary:
+    shown = {name: run.data.tags.get(name, "") for name in ("model", "slot", "verdict", "stage", "reason")}
+    promoted = run.data.tags.get("promoted") == "true"
+    return RunSummary(run_id=run.info.run_id, promoted=promoted, started_s=run.info.start_time / 1000, **shown)
+
+
+@contextmanager
+def _unless(code: str) -> Iterator[None]:
+    try:
+        yield
+    except MlflowException as error:
+        if error.error_code != code:
+            raise
+
+
+@contextmanager
+def _reaching() -> Iterator[None]:
+    try:
+        yield
+    except (MlflowException, OSError) as error:
+        said = re.sub(r"//[^/@\s]+@", "//", " ".join(str(error).split()))[:300]
+        if getattr(error, "error_code", "") == "RESOURCE_DOES_NOT_EXIST":
+            raise InputError(f"MLflow: {said}.") from error
+        raise TransientError(f"MLflow failed: {said}", "Check MLFLOW_TRACKING_URI and the server.") from error

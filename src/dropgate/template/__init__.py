@@ -1,0 +1,1 @@
+"""Chat templates and tokenizers: rendered in a sandbox, then judged."""

@@ -1,0 +1,59 @@
+"""What goes into the sandbox and what comes out."""
+
+from typing import Any
+
+from pydantic import Field
+
+from dropgate.template.feed import ContentFormat
+from dropgate.values import Frozen
+
+
+class Order(Frozen):
+    folder: str | None = None
+    """With no folder, the template is rendered alone."""
+    template: str | None = None
+    """Given with --chat-template: it beats the checkpoint's own."""
+    variables: dict[str, Any] = Field(default_factory=dict)
+    content_format: ContentFormat | None = None
+    trust_remote_code: bool = False
+
+
+class Render(Frozen):
+    text: str = ""
+    ids: tuple[int, ...] = ()
+    error: str = ""
+    deliberate: bool = False
+    """The template itself called `raise_exception`."""
+
+
+class TokenizerFacts(Frozen):
+    bos: str | None
+    bos_id: int | None
+    eos_id: int | None
+    pad_id: int | None
+    adds_bos: bool
+    largest_id: int
+    added: dict[str, int]
+    round_trips: dict[str, str]
+    """Text that came back changed from encoding and decoding, and how it came back."""
+    contradicts_file: dict[str, str]
+    """Text that the loaded class and `tokenizer.json` split differently, and the two splits."""
+    truncation: int | None
+    marker_pieces: dict[str, int]
+    """For everything in the prompts that looks like a control marker, the number of tokens that it becomes."""
+
+
+class Rendering(Frozen):
+    runaway: str = ""
+    """Why the sandbox had to stop the template."""
+    tokenizer: TokenizerFacts | None = None
+    tokenizer_error: str = ""
+    origin: str | None = None
+    """Where the template that wins comes from. None when there is none."""
+    template: str = ""
+    tool_template: str = ""
+    content_format: ContentFormat = "string"
+    renders: dict[str, Render] = Field(default_factory=dict)
+    disagreeing_copies: dict[str, str] = Field(default_factory=dict)
+    """Other copies of the template, each with a prompt that it renders differently."""
+    reads_clock: bool = False

@@ -1,0 +1,51 @@
+import os
+
+import pytest
+from huggingface_hub import constants
+
+from dropgate.processes import NO_TELEMETRY
+from tests.support.hub import Hub
+from tests.support.tiny import Tiny
+
+os.environ.update(NO_TELEMETRY)
+for variable in ("DROPGATE_SITE", "DROPGATE_HOST", "MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "PREFECT_API_URL"):
+    os.environ.pop(variable, None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def never_the_users_home(tmp_path_factory):
+    os.environ["DROPGATE_HOME"] = str(tmp_path_factory.mktemp("home"))
+
+
+@pytest.fixture(autouse=True)
+def home(request, tmp_path, monkeypatch):
+    """Slow tests keep the user's cache, so that the engine is installed once."""
+    monkeypatch.setenv("DROPGATE_HOME", str(tmp_path / "home"))
+    if not request.node.get_closest_marker("slow"):
+        monkeypatch.setenv("DROPGATE_CACHE", str(tmp_path / "cache"))
+    (tmp_path / "home").mkdir()
+    return tmp_path / "home"
+
+
+@pytest.fixture
+def site(home):
+    return lambda text: (home / "site.yaml").write_text(text)
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    return Tiny(tmp_path / "tiny")
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """For this process, and for commands that it starts."""
+    with Hub() as server:
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub-cache"))
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
+        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        yield server
+        server.shutdown()

@@ -1,0 +1,99 @@
+"""A hub on loopback for the real client to talk to, with faults on demand."""
+
+import hashlib
+import json
+import re
+import threading
+from collections import Counter
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+COMMIT = "c0ffee" + "0" * 34
+
+
+def _sha256(path):
+    return hashlib.sha256(path.read_bytes() if path.stat().st_size < 2**28 else path.name.encode()).hexdigest()
+
+
+class Hub(ThreadingHTTPServer):
+    daemon_threads = True
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.repos, self.info, self.extra_entries = {}, {}, []
+        self.sent = Counter()
+        self.statuses = []
+        """Answered, one each, to the next requests."""
+        self.weight_faults = []
+        """`half` or `flip`, one each, for the next downloads of weights."""
+        self.locked = set()
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def publish(self, name, folder, **info):
+        self.repos[name], self.info[name] = folder, info
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def do_HEAD(self):
+        self.do_GET()
+
+    def do_GET(self):
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        if hub.statuses:
+            return self._json({"error": "injected"}, hub.statuses.pop(0))
+        match = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+)/?(.*))?", path)
+        if not match or match[1] not in hub.repos:
+            return self._json({"error": "Repository not found"}, 404, "RepoNotFound")
+        repo, verb, revision, name = match.groups()
+        folder = hub.repos[repo]
+        if revision not in (None, "main", COMMIT):
+            return self._json({"error": "Invalid rev id"}, 404, "RevisionNotFound")
+        if verb == "tree":
+            return self._json([_entry(folder, file) for file in folder.rglob("*") if file.is_file()] + hub.extra_entries)
+        if verb != "resolve":
+            return self._json({"id": repo, "sha": COMMIT, **hub.info[repo]})
+        if repo in hub.locked:
+            return self._json({"error": "Access is restricted"}, 403, "GatedRepo")
+        return self._file(folder / name)
+
+    def _json(self, body, status=200, code=None):
+        data = json.dumps(body).encode()
+        self._respond(status, {"Content-Length": len(data), **({"X-Error-Code": code} if code else {})}, data)
+
+    def _file(self, path):
+        hub, size = self.server, path.stat().st_size
+        wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        start, end = (int(wanted[1]), int(wanted[2] or size - 1)) if wanted else (0, size - 1)
+        headers = {"ETag": f'"{_sha256(path)}"', "X-Repo-Commit": COMMIT, "Content-Length": end - start + 1}
+        headers |= {"Content-Range": f"bytes {start}-{end}/{size}"} if wanted else {}
+        data = b""
+        if self.command == "GET":
+            with path.open("rb") as file:
+                file.seek(start)
+                data = file.read(min(end - start + 1, 2**26))
+            if path.suffix == ".safetensors" and not (wanted and wanted[2]) and hub.weight_faults:
+                fault = hub.weight_faults.pop(0)
+                data = data[: len(data) // 2] if fault == "half" else data[:-1] + bytes([data[-1] ^ 1])
+        hub.sent[path.name] += len(data)
+        self._respond(206 if wanted else 200, headers, data)
+
+    def _respond(self, status, headers, data):
+        self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        with suppress(ConnectionError):
+            self.wfile.write(data if self.command == "GET" else b"")
+
+
+def _entry(folder, file):
+    size = file.stat().st_size
+    entry = {"type": "file", "path": file.relative_to(folder).as_posix(), "size": size, "oid": "0" * 40}
+    if file.suffix == ".safetensors":
+        entry["lfs"] = {"oid": _sha256(file), "size": size, "pointerSize": 130}
+    return entry

@@ -1,0 +1,44 @@
+"""The small real model, damaged copies of it, and the stages up to a launch."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+from huggingface_hub import snapshot_download
+
+from dropgate.checkpoint.metadata import read_checkpoint, resolve
+from dropgate.checkpoint.source import parse_reference
+from dropgate.pipeline import fitting, inspection, preparation
+from dropgate.pipeline.job import plan_job
+
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def copy_of(model, folder):
+    snapshot = snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "merges.txt"])
+    shutil.copytree(snapshot, folder, copy_function=shutil.copyfile)
+    return Path(folder)
+
+
+def add_noise(folder, strength, only="mlp"):
+    """Gaussian noise on bfloat16 weights, `strength` times each tensor's own spread. Every value stays finite."""
+    rng = np.random.default_rng(0)
+    for shard in read_checkpoint(resolve(parse_reference(str(folder)))).shards:
+        for name, tensor in shard.tensors.items():
+            if only in name and len(tensor.shape) == 2:
+                bits = np.memmap(folder / shard.name, "<u2", "r+", tensor.start, (tensor.elements,))
+                values = (bits.astype("<u4") << 16).view("<f4")
+                values += rng.standard_normal(len(values), np.float32) * strength * values.std()
+                bits[:] = values.view("<u4") >> 16
+                bits.flush()
+    return folder
+
+
+def staged(model, **options):
+    """The job, the inspection, the workload and the launch, with no Prefect, MLflow or engine."""
+    job = plan_job(str(model), **options)
+    inspected = inspection.inspect(inspection.resolve(job.reference).value, job.brief).value
+    fitted = fitting.fit(inspected, job.brief).value
+    workload = preparation.prepare(job, inspected, fitted).value
+    preparation.pull(inspected)
+    return job, inspected, workload, preparation.scan(job, inspected, fitted).value
