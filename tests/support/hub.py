@@ -54,7 +54,9 @@ class _Handler(BaseHTTPRequestHandler):
         if revision not in (None, "main", COMMIT):
             return self._json({"error": "Invalid rev id"}, 404, "RevisionNotFound")
         if verb == "tree":
-            return self._json([_entry(folder, file) for file in folder.rglob("*") if file.is_file()] + hub.extra_entries)
+            return self._json(
+                [_entry(folder, file) for file in folder.rglob("*") if file.is_file()] + hub.extra_entries
+            )
         if verb != "resolve":
             return self._json({"id": repo, "sha": COMMIT, **hub.info[repo]})
         if repo in hub.locked:

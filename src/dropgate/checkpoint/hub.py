@@ -43,7 +43,7 @@ def resolve(reference: Reference) -> Source:
         for entry in tree
         if isinstance(entry, RepoFile) and stays_inside(entry.path)
     }
-    card = info.card_data.to_dict() if info.card_data else {}
+    card = vars(info.card_data) if info.card_data else {}
     licence = card.get("license_name") if card.get("license") == "other" else card.get("license")
     licence = ", ".join(map(str, licence)) if isinstance(licence, list) else licence
     source = Source(name=reference.name, commit=info.sha, files=files, licence=licence, gated=bool(info.gated))
@@ -114,9 +114,8 @@ def _download_resumably(source: Source, file: SourceFile, bar: Any) -> None:
 
 def _bar_class(advance: Advance | None) -> Any:
     class Bar(tqdm):  # type: ignore[type-arg]
-        def __init__(self, *args: Any, **options: Any) -> None:
-            options.pop("name", None)
-            super().__init__(*args, **options | {"file": io.StringIO(), "disable": True})
+        def __init__(self, *_: Any, **options: Any) -> None:
+            super().__init__(total=options.get("total"), file=io.StringIO(), disable=True)
 
         def update(self, n: float | None = 1) -> None:
             if advance:

@@ -62,7 +62,7 @@ def boot_figures(log: str) -> BootFigures:
 def root_cause(log: str, status: int | None = None) -> RootCause:
     """The log's last line only says "see above". A cause that is not recognised is never blamed on the model."""
     lines = _lines(log)
-    logged_as_warning = [" WARNING " in line for line in log.splitlines()]
+    logged_as_warning = ["WARNING " in line[:60] for line in log.splitlines()]
     for index, line in enumerate(lines):
         is_error = _EXCEPTION.match(line) or re.match(r"\S+( serve)?: error: ", line)
         if not is_error or _ECHO.search(line) or logged_as_warning[index] or _was_handled(lines, index):

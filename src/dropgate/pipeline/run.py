@@ -6,9 +6,9 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, ParamSpec, Self, TypeVar
 
-from prefect import task
+from prefect import Task
 from prefect.cache_policies import NO_CACHE
-from prefect.states import State
+from prefect.client.schemas.objects import State
 
 from dropgate import progress
 from dropgate.errors import DropgateError, InputError, TransientError, UnjudgedError
@@ -85,7 +85,7 @@ class Run:
             staged = work()
             return lambda: staged
 
-        runnable = task(
+        runnable = Task(
             stage,
             name=name,
             retries=len(RETRY_DELAYS_S),

@@ -116,7 +116,7 @@ def _render_all(order: Order, tokenizer: Any) -> Rendering:
     for_tools = _pick(next((c for name, c in copies.items() if name != "chat_template.json"), None), tools=True)
     renderer = Renderer(order, tokenizer)
     renders = {name: renderer.render(for_tools if c.tools else plain, c) for name, c in CONVERSATIONS.items()}
-    disagreeing = {}
+    disagreeing: dict[str, str] = {}
     for other in list(copies)[1:]:
         for name in ("user", "system and follow-up", "tool result"):
             conversation = CONVERSATIONS[name]

@@ -1,0 +1,94 @@
+"""Real MLflow, on SQLite."""
+
+import time
+
+import pytest
+
+from dropgate import InputError, Verdict
+from dropgate.engine.candidate import Candidate
+from dropgate.engine.environment import Engine
+from dropgate.engine.flags import Flags
+from dropgate.findings import block
+from dropgate.gate.task import TaskResult
+from dropgate.registry.outbox import Envelope, deliver_abandoned
+from dropgate.registry.outcome import Outcome
+from dropgate.registry.presentation import description
+from dropgate.registry.promotion import promote
+from dropgate.registry.store import Registry
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def one_database(tmp_path_factory, monkeypatch):
+    """Creating one takes seconds, so tests share it and each uses a slot of its own."""
+    monkeypatch.setenv("DROPGATE_HOME", str(tmp_path_factory.getbasetemp() / "registry"))
+
+
+def passed(slot, model, **changes):
+    engine, flags = Engine(package="vllm", version="0.35.0"), Flags.of(max_model_len=4096)
+    return Outcome(
+        verdict=Verdict.PASS,
+        candidate=Candidate(model=model, digest=model, engine=engine, flags=flags),
+        tasks=(TaskResult(name="t", items=9, items_used=9, margin=2, score=0.5, verdict=Verdict.PASS),),
+        started_s=time.time(),
+        **{"model": model, "slot": slot, "suite": "s", "engine": "e", "host": "h", "gpu": "g"},
+    ).updated(**changes)
+
+
+def delivered(outcome):
+    envelope = Envelope.new()
+    envelope.keep(outcome)
+    outcome = envelope.deliver(Registry())
+    envelope.discard()
+    return outcome
+
+
+def test_a_version_records_the_exact_candidate_and_is_made_once():
+    registry, first = Registry(), delivered(passed("once", "a/one"))
+    assert promote(registry, first).record["promoted"]
+    assert registry.candidate(registry.incumbent("once")) == first.candidate
+    assert registry.outcome(first.run_id) == first
+    assert "promoted" not in promote(registry, delivered(passed("once", "a/one", incumbent_version=1))).record
+    assert promote(registry, delivered(passed("once", "a/two", incumbent_version=1))).record["version"] == 2
+    assert promote(registry, delivered(passed("once", "a/one", incumbent_version=2))).record["version"] == 1
+    assert registry.incumbent("once").model == "a/one"
+
+
+def test_a_pass_against_a_replaced_incumbent_moves_nothing():
+    registry = Registry()
+    slower = delivered(passed("race", "a/slower"))
+    promote(registry, delivered(passed("race", "a/faster")))
+    assert promote(registry, slower).findings[0].code == "incumbent-changed"
+    assert registry.incumbent("race").model == "a/faster"
+
+
+@pytest.mark.parametrize("flaw", ["fail", "inconclusive", "error", "partial", "undelivered"])
+def test_nothing_but_a_whole_recorded_pass_is_promoted(flaw):
+    outcome = delivered(passed("strict", "a/one"))
+    changes = {"partial": {"tasks": (outcome.tasks[0].model_copy(update={"items_used": 8}),)}}
+    changes["undelivered"] = {"run_id": None}
+    with pytest.raises(ValueError, match="only a recorded pass"):
+        promote(Registry(), outcome.updated(**changes.get(flaw) or {"verdict": Verdict(flaw)}))
+    assert Registry().incumbent("strict") is None
+
+
+def test_an_abandoned_run_is_delivered_once_and_a_live_one_is_left():
+    registry, live, abandoned = Registry(), Envelope.new(), Envelope.new()
+    live.keep(passed("outbox", "a/live"))
+    abandoned.keep(passed("outbox", "a/abandoned"))
+    abandoned.release()
+    for _ in range(2):
+        deliver_abandoned(registry)
+    assert [run.model for run in registry.recent_runs(10, slot="outbox")] == ["a/abandoned"]
+    live.discard()
+
+
+def test_a_strangers_text_stays_text_in_the_description():
+    outcome = passed("s", "a/b", findings=(block("x", "![x](http://e.example) <b>"),)).concluded(Verdict.FAIL)
+    assert r"\!\[x\](http\://e.example) \<b\>" in description(outcome)
+
+
+def test_a_record_from_a_newer_dropgate_is_refused_clearly():
+    with pytest.raises(InputError, match="Upgrade dropgate"):
+        Outcome.from_json('{"format": 2}')

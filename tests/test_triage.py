@@ -1,0 +1,221 @@
+"""The real command, with real Prefect, MLflow and vLLM. A boot costs a minute, so these tests share one home."""
+
+import json
+import os
+import signal
+import sqlite3
+import subprocess
+import sys
+import urllib.request
+from contextlib import closing, suppress
+
+import mlflow
+import psutil
+import pytest
+
+from dropgate.processes import free_port
+from tests.support.command import ROOT, all_gone, codes, descendants, run, run_json, start, wait_for
+from tests.support.real import SMALL, add_noise, copy_of
+from tests.support.tiny import hollow_llama_70b
+
+pytestmark = pytest.mark.slow
+TOKEN = "not-a-real-token-0123456789"
+
+
+@pytest.fixture(scope="module")
+def shared_home(tmp_path_factory):
+    return tmp_path_factory.mktemp("triage")
+
+
+@pytest.fixture(autouse=True)
+def home(shared_home, monkeypatch):
+    monkeypatch.setenv("DROPGATE_HOME", str(shared_home))
+    return shared_home
+
+
+@pytest.fixture(scope="module")
+def first(shared_home):
+    return run_json("triage", SMALL, code=0, env={"DROPGATE_HOME": shared_home})
+
+
+@pytest.fixture
+def client(home):
+    return mlflow.MlflowClient(f"sqlite:///{home}/mlflow.db", f"sqlite:///{home}/mlflow.db")
+
+
+def query(database, statement):
+    with closing(sqlite3.connect(database)) as connection:
+        return connection.execute(statement).fetchall()
+
+
+def last_flow_run(home):
+    ((run_id, state),) = query(
+        home / "prefect/prefect.db", "SELECT id, state_type FROM flow_run ORDER BY created DESC LIMIT 1"
+    )
+    tasks = f"SELECT name, run_count FROM task_run WHERE flow_run_id = '{run_id}' ORDER BY start_time"
+    return state, {name.rpartition("-")[0]: count for name, count in query(home / "prefect/prefect.db", tasks)}
+
+
+def in_production(client):
+    return int(client.get_model_version_by_alias("default", "production").version)
+
+
+def engine_processes(process):
+    assert process.poll() is None, process.communicate()
+    with suppress(psutil.Error):
+        family = descendants(process.pid)
+        return family if any("VLLM::" in child.name() for child in family) else None
+    return None
+
+
+def test_the_small_model_passes_and_is_promoted(first, client):
+    assert (first["verdict"], first["stage"], first["promoted"]) == ("pass", "promote", True)
+    assert all(task["items_used"] == task["items"] for task in first["tasks"])
+    version = client.get_model_version_by_alias("default", "production")
+    assert (version.run_id, version.tags["digest"], version.tags["commit"]) == (
+        first["run_id"],
+        first["digest"],
+        first["commit"],
+    )
+
+
+def test_mlflow_holds_the_whole_record(first, client):
+    data = client.get_run(first["run_id"]).data
+    assert {"verdict": "pass", "stage": "promote", "promoted": "true"}.items() <= data.tags.items()
+    assert {"commit", "digest", "engine", "flags", "gpu"} <= data.params.keys()
+    assert all(data.metrics[f"score/{task['name']}"] == task["score"] for task in first["tasks"])
+    assert data.metrics["vllm/kv_tokens"] > 0
+    assert {"findings.json", "items.jsonl", "engine.log"} <= {
+        file.path for file in client.list_artifacts(first["run_id"])
+    }
+
+
+def test_a_repeat_boots_nothing_and_adds_no_version(first, client, home):
+    result = run("triage", SMALL)
+    assert result.returncode == 0
+    assert "PASS" in result.stdout and "MLflow: http" in result.stdout
+    assert "not needed: stored evidence" in result.stderr
+    assert all(line.startswith(("ok ", "  ")) for line in result.stderr.splitlines()), "a library's noise got through"
+    assert len(client.search_model_versions()) == 1
+    state, tasks = last_flow_run(home)
+    assert state == "COMPLETED"
+    assert {"resolve", "inspect", "fit", "pull", "scan", "boot", "probe", "evaluate", "verdict"} <= tasks.keys()
+
+
+def test_status_lists_the_slot_and_the_verdicts(first):
+    status = run_json("status", code=0)
+    production = status["slots"][0]["production"]
+    assert (production["version"], production["model"], production["run_id"]) == (1, SMALL, first["run_id"])
+    assert first["run_id"] in [recent["run_id"] for recent in status["recent"]]
+
+
+def test_damaged_but_finite_weights_fail_on_the_live_engine(first, client, home, tmp_path):
+    damaged = add_noise(copy_of(SMALL, tmp_path / "damaged"), 0.3)
+    answer = run_json("triage", damaged, code=1, env={"HF_TOKEN": TOKEN})
+    assert (answer["verdict"], answer["promoted"]) == ("fail", False)
+    assert answer["stage"] in ("probe", "evaluate")
+    assert in_production(client) == 1
+    state, tasks = last_flow_run(home)
+    assert (state, set(tasks.values())) == ("COMPLETED", {1})
+    assert not [path for path in home.rglob("*") if path.is_file() and TOKEN.encode() in path.read_bytes()]
+
+
+def test_a_broken_template_fails_before_any_boot(first, client, tmp_path):
+    broken = copy_of(SMALL, tmp_path / "broken")
+    config = json.loads((broken / "tokenizer_config.json").read_text())
+    config["chat_template"] = config["chat_template"].replace("in messages %}", "in messages[-1:] %}")
+    (broken / "tokenizer_config.json").write_text(json.dumps(config))
+    answer = run_json("triage", broken, code=1)
+    assert (answer["stage"], answer["tasks"]) == ("inspect", [])
+    assert "turn-dropped" in codes(answer, "block")
+    assert client.get_run(answer["run_id"]).data.tags["verdict"] == "fail"
+
+
+def test_a_model_too_large_fails_with_no_weights_downloaded_and_a_hiccup_is_retried(hub, home, tmp_path):
+    model = hollow_llama_70b(tmp_path / "large")
+    hub.publish("acme/large-instruct", model.folder)
+    hub.statuses = [503]
+    answer = run_json("triage", "acme/large-instruct", code=1)
+    assert (answer["stage"], codes(answer, "block")) == ("fit", {"does-not-fit"})
+    assert hub.sent["model.safetensors"] < 2**20
+    assert last_flow_run(home)[1]["resolve"] == 2
+
+
+def test_no_such_repo_is_bad_input_and_a_dead_hub_is_an_error(hub, home, client):
+    result = run("triage", "acme/absent")
+    assert (result.returncode, "Traceback" in result.stderr) == (2, False)
+    assert "no model or folder acme/absent" in result.stderr
+    hub.statuses = [500] * 20
+    answer = run_json("triage", "acme/absent", code=4)
+    assert (answer["verdict"], last_flow_run(home)[0]) == ("error", "FAILED")
+    assert client.get_run(answer["run_id"]).data.tags["verdict"] == "error"
+
+
+def test_ctrl_c_leaves_no_process_and_a_record(first, client):
+    with start("triage", SMALL, "--vllm-arg=--seed=7") as process:
+        try:
+            family = wait_for(lambda: engine_processes(process))
+        finally:
+            process.send_signal(signal.SIGINT)
+        _, said = process.communicate()
+    assert (process.returncode, "Traceback" in said) == (130, False)
+    assert wait_for(lambda: all_gone(family), 60)
+    tags = client.search_runs([client.get_run(first["run_id"]).info.experiment_id], max_results=1)[0].data.tags
+    assert (tags["verdict"], tags["stage"]) == ("error", "boot")
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_outside_the_checkout_triages(first, tmp_path, source):
+    def uv(*arguments):
+        subprocess.run([sys.executable, "-m", "uv", "--quiet", *map(str, arguments)], check=True, cwd=tmp_path)
+
+    if source == "wheel":
+        uv("build", "--wheel", "--out-dir", tmp_path, ROOT)
+    uv("venv", "--python", sys.executable, "venv")
+    package = next(tmp_path.glob("*.whl")) if source == "wheel" else f"git+file://{ROOT}"
+    uv("pip", "install", "--python", "venv", "--constraint", ROOT / "configs/requirements/control.txt", package)
+    installed = next((tmp_path / "venv").glob("lib/*/site-packages"))
+    assert not {"flows", "evals", "configs", "quant", "tests"} & set(os.listdir(installed))  # noqa: PTH208
+    answer = run_json("triage", SMALL, code=0, program=tmp_path / "venv/bin/dropgate", cwd=tmp_path)
+    assert answer["digest"] == first["digest"]
+
+
+def test_the_ui_serves_the_runs(first):
+    port = free_port()
+
+    def fetched():
+        with suppress(OSError):
+            url = f"http://127.0.0.1:{port}/get-artifact?run_id={first['run_id']}&path=outcome.json"
+            return json.load(urllib.request.urlopen(url, timeout=30))
+
+    with start("ui", "--port", port, "--no-browser") as process:
+        try:
+            assert wait_for(fetched, 180)["verdict"] == "pass"
+            family = descendants(process.pid)
+        finally:
+            process.kill()
+    assert wait_for(lambda: all_gone(family), 60)
+
+
+def test_after_kill_9_the_same_command_resumes_and_replaces_the_incumbent(first, client, home):
+    """Last, since it moves the alias. A shorter context makes another candidate with the same answers."""
+    arguments = ("triage", SMALL, "--vllm-arg=--max-model-len=1024")
+
+    def stored():
+        return query(home / "evidence.db", "SELECT count(*) FROM replies")[0][0]
+
+    before = stored()
+    with start(*arguments) as process:
+        try:
+            family = wait_for(lambda: stored() > before + 100 and engine_processes(process))
+        finally:
+            process.kill()
+    assert wait_for(lambda: all_gone(family), 60)
+    kept = stored() - before
+    answer = run_json(*arguments, code=0)
+    summary = next(stage["summary"] for stage in answer["stages"] if stage["name"] == "evaluate")
+    assert f"({kept} from stored evidence)" in summary
+    assert (answer["promoted"], answer["incumbent_version"], in_production(client)) == (True, 1, 2)
+    assert all(task["interval"][0] < task["difference"] < task["interval"][1] for task in answer["tasks"])
+    killed = run_json("status", code=0)["recent"][1]
+    assert (killed["verdict"], killed["stage"]) == ("error", "evaluate")
