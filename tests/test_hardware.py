@@ -1,11 +1,16 @@
+import json
+
 import pynvml
 import pytest
+import typer
 
 from dropgate import InfrastructureError, InputError
+from dropgate.cli.doctor import doctor
 from dropgate.config.site import Site, load_site
 from dropgate.hardware import nvml
 from dropgate.hardware.catalogue import Catalogue
 from dropgate.hardware.machine import this_machine
+from tests.support.command import codes
 from tests.support.nvml import fake_cards
 
 
@@ -62,3 +67,14 @@ def test_a_gpu_host_in_trouble_never_falls_back_to_the_cpu(monkeypatch, tmp_path
     monkeypatch.setattr(nvml, "DRIVER_FILES", (tmp_path,))
     with pytest.raises(InfrastructureError, match="NVML failed"):
         this_machine(Site())
+
+
+def test_doctor_holds_the_cards_against_the_site(monkeypatch, site, capfd):
+    fake_cards(monkeypatch, total_mib=90000, nvlink=False)
+    site("hosts: {prod: {gpu: h100-nvl, cards: 2, link: nvlink}}")
+    monkeypatch.setenv("DROPGATE_HOST", "prod")
+    with pytest.raises(typer.Exit):
+        doctor(as_json=True)
+    answer = json.loads(capfd.readouterr().out)
+    assert [(card["driver"], card["nvlink"]) for card in answer["cards"]] == [("590.48", False)] * 2
+    assert {"host-differs", "card-differs"} <= codes(answer)

@@ -1,13 +1,14 @@
 """Everything about a checkpoint that can be read without its weights."""
 
 import json
+import re
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
 
+from dropgate.checkpoint.config import Json, main_config
 from dropgate.checkpoint.headers import LFS_POINTER, Shard, Tensor, read_shard
 from dropgate.checkpoint.source import INDEX, Reference, Source, list_folder
 from dropgate.errors import InputError
@@ -15,7 +16,6 @@ from dropgate.values import MIB
 
 MAX_METADATA_BYTES = 256 * MIB
 MAX_CONFIG_BYTES = 32 * MIB
-Json = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Checkpoint:
 
     @property
     def config(self) -> Json:
-        return self.documents.get("config.json", {})
+        return main_config(self.documents)
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
@@ -39,6 +39,15 @@ class Checkpoint:
     @property
     def weight_map(self) -> Mapping[str, str]:
         return _weight_map(self.documents)
+
+    @property
+    def whole(self) -> bool:
+        """Every weights file that the index or the files' own numbering promises is there, with a readable header."""
+        promised = {int(match[1]) for shard in self.shards if (match := re.search(r"-of-(\d{1,6})\.", shard.name))}
+        present = {shard.name for shard in self.shards if shard.tensors}
+        if self.weight_map:
+            return present == set(self.weight_map.values())
+        return len(present) == len(self.shards) >= max(promised, default=1)
 
     @property
     def files(self) -> list[str]:
@@ -118,10 +127,11 @@ def _weight_map(documents: Mapping[str, Json]) -> Mapping[str, str]:
 
 
 def _shard_names(source: Source, documents: Mapping[str, Json]) -> list[str]:
+    if source.in_mistral_format:  # vLLM prefers it to the same weights in transformers' format.
+        return [name for name in source.with_suffix(".safetensors") if name.startswith("consolidated")]
     if indexed := set(_weight_map(documents).values()):
         return sorted(name for name in indexed & source.files.keys() if name.endswith(".safetensors"))
     names = [name for name in source.with_suffix(".safetensors") if "/" not in name and "adapter" not in name]
-    # Mistral ships the same weights twice, the second time as consolidated*.safetensors.
     return [name for name in names if not name.startswith("consolidated")] or names
 
 

@@ -62,10 +62,15 @@ class Source(Frozen):
     def __str__(self) -> str:
         return f"{self.name}@{self.commit}" if self.commit else self.name
 
+    @property
+    def in_mistral_format(self) -> bool:
+        wanted = (("params.json",), ("consolidated*.safetensors",), ("tekken.json", "tokenizer.model.v*"))
+        return all(any(fnmatchcase(name, pattern) for name in self.files for pattern in one) for one in wanted)
+
     def metadata_files(self) -> list[str]:
         return sorted(
             name
-            for name in self.files
+            for name in self.files.keys() - ({INDEX} if self.in_mistral_format else set())
             if any(fnmatchcase(name, p) and name.count("/") == p.count("/") for p in METADATA_PATTERNS)
         )
 

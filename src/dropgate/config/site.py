@@ -32,6 +32,10 @@ def _flags(value: Any, info: ValidationInfo) -> Flags:
         raise ValueError(str(error)) from None
 
 
+def _bare_flags(value: Any) -> Any:
+    return {"vllm_args": value} if isinstance(value, str | list) else value
+
+
 def _name(value: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,62}", value):
         raise ValueError(f"{value!r} is not a name: use letters, digits, '.', '-' and '_'")
@@ -91,11 +95,19 @@ class Policy(Section):
     gate: Annotated[Literal["default", "strict", "better"], Lower] = "default"
 
 
+class Fallback(Section):
+    """Flags to add, or leave to shorten the context as far as `min_context`."""
+
+    vllm_args: FlagsField = Flags()
+    min_context: Count | None = None
+
+
 class Slot(Section):
     host: str | None = None
     engine: EngineChoice = EngineChoice()
     needs: Needs = Needs()
     vllm_args: FlagsField = Flags()
+    fallbacks: tuple[Annotated[Fallback, BeforeValidator(_bare_flags)], ...] = ()
     suite: str = "smoke"
     policy: Policy = Policy()
     waive: dict[str, Annotated[str, Field(min_length=1)]] = Field(default_factory=dict)
@@ -132,6 +144,7 @@ class Site(Section):
     slots: dict[Name, Slot] = Field(default_factory=lambda: {"default": Slot()}, min_length=1)
     allow: Allow = Allow()
     gpus: dict[Name, Card] = Field(default_factory=dict)
+    prices_per_hour: dict[str, Annotated[float, Field(ge=0)]] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _names_exist(self) -> Self:

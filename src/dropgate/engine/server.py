@@ -15,6 +15,7 @@ from dropgate.engine.client import SERVED_NAME, Endpoint, is_healthy
 from dropgate.engine.environment import server_command
 from dropgate.engine.flags import Flags
 from dropgate.engine.log import BootFigures, RootCause, boot_figures, root_cause
+from dropgate.fit.plan import Plan
 from dropgate.hardware.machine import Machine
 from dropgate.processes import Child, child_environment, free_port
 
@@ -31,6 +32,7 @@ class Launch:
     files: tuple[str, ...]
     machine: Machine
     placement: Flags
+    plan: Plan
 
 
 def arguments(launch: Launch, port: int, template_file: Path) -> list[str]:

@@ -99,13 +99,15 @@ def _evaluate(job: Job, version: Version, incumbent: Candidate, tally: Tally, ev
         checkpoint = metadata.read_checkpoint(metadata.resolve(reference))
     except InputError as error:
         raise unavailable(error.message) from error
-    fitted = place(checkpoint, incumbent.flags, job.brief.machine, job.brief)
-    if refusal := next((finding for finding in fitted.findings if finding.ends_run), None):
-        raise unavailable(refusal.message)
+    fitted = place(checkpoint, incumbent.flags, job.brief)
+    if fitted.plan.answer not in ("fits", "marginal"):
+        raise unavailable(f"it does not fit {fitted.plan.where}.")
     pull(checkpoint)
     if scan(checkpoint).value != incumbent.digest:
         raise unavailable("its files have changed since it was promoted.")
-    launch = Launch(incumbent, checkpoint.folder, tuple(checkpoint.files), job.brief.machine, fitted.value.placement)
+    launch = Launch(
+        incumbent, checkpoint.folder, tuple(checkpoint.files), job.brief.machine, fitted.placement, fitted.plan
+    )
     rendering = render(Order(folder=str(checkpoint.folder), trust_remote_code=incumbent.trust_remote_code))
     if refusal := bench.boot(launch, "baseline_engine.log"):
         raise unavailable(refusal.message)

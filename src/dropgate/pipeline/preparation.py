@@ -43,6 +43,8 @@ def scan(job: Job, inspection: Inspection, fitted: Fitted) -> Staged[Launch]:
         sampling=inspection.sampling,
         trust_remote_code=inspection.trust_remote_code,
     )
-    launch = Launch(candidate, checkpoint.folder, tuple(checkpoint.files), job.brief.machine, fitted.placement)
+    launch = Launch(
+        candidate, checkpoint.folder, tuple(checkpoint.files), job.brief.machine, fitted.placement, fitted.plan
+    )
     record = {**scanned.record, "candidate": candidate, "placement": str(fitted.placement)}
     return Staged(launch, scanned.summary, scanned.findings, record)

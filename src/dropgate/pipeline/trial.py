@@ -15,6 +15,7 @@ from dropgate.findings import Finding, Staged, apply_waivers
 from dropgate.gate.explain import explain
 from dropgate.gate.suite import Gate
 from dropgate.pipeline.baseline import Baseline
+from dropgate.pipeline.fitting import gaps
 from dropgate.pipeline.inspection import Inspection
 from dropgate.pipeline.job import Job
 from dropgate.values import Frozen, fingerprint
@@ -66,7 +67,8 @@ def boot(
     booted = Seen(findings=(refusal,)) if refusal else Seen(figures=bench.figures)
     evidence.keep_note(boot_note, booted.model_dump_json())
     room = f", room for {bench.figures.kv_tokens:,} tokens" if bench.figures.kv_tokens and not refusal else ""
-    return Staged(trial, f"{launch.candidate.engine}{room}", booted.findings, record | {"boot": booted.figures})
+    findings = booted.findings or tuple(gaps(launch.plan, bench.figures))
+    return Staged(trial, f"{launch.candidate.engine}{room}", findings, record | {"boot": booted.figures})
 
 
 def probe(trial: Trial, bench: Bench) -> Staged[None]:

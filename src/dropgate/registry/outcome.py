@@ -9,6 +9,7 @@ from dropgate.engine.candidate import Candidate
 from dropgate.engine.log import BootFigures
 from dropgate.errors import InputError
 from dropgate.findings import Finding, Severity, Verdict, worst_first
+from dropgate.fit.plan import Plan
 from dropgate.gate.task import TaskResult
 from dropgate.values import Frozen
 
@@ -53,6 +54,8 @@ class Outcome(Frozen):
 
     candidate: Candidate | None = None
     placement: str = ""
+    fit: tuple[Plan, ...] = ()
+    """The bench's plan, then production's if that is another host."""
     boot: BootFigures | None = None
     reused: bool = False
     """The verdict rests on stored evidence alone; the candidate was not booted."""

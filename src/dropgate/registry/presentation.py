@@ -5,6 +5,7 @@ import re
 from pathlib import PurePosixPath
 
 from dropgate.engine.candidate import Candidate
+from dropgate.engine.log import BootFigures
 from dropgate.registry.outcome import FILE_NAME, Outcome
 
 
@@ -39,6 +40,8 @@ def metrics(outcome: Outcome) -> dict[str, float]:
         name = re.sub(r"[^\w.\-]", "_", task.name)
         values |= {f"score/{name}": task.score, f"items_used/{name}": task.items_used}
         values |= {f"difference/{name}": task.difference}
+    for prefix, plan in zip(("predicted", "production"), outcome.fit, strict=False):
+        values |= {f"{prefix}/{name}": getattr(plan, name, None) for name in BootFigures.model_fields}
     if outcome.boot:
         values |= {f"vllm/{name}": value for name, value in outcome.boot.model_dump().items()}
     return {name: float(value) for name, value in values.items() if isinstance(value, int | float)}

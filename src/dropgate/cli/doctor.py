@@ -1,0 +1,61 @@
+"""`dropgate doctor`."""
+
+import shutil
+
+from dropgate import paths
+from dropgate.cli.options import AsJson, Verbose
+from dropgate.cli.terminal import command, plain
+from dropgate.cli.views import findings_view, table
+from dropgate.findings import warn
+from dropgate.values import GIB
+
+ENGINE_DISK_GIB = 15
+
+
+def doctor(as_json: AsJson = False, verbose: Verbose = False) -> None:
+    """Read this machine's cards, links and driver, and hold them against the site file."""
+    with command(as_json=as_json, verbose=verbose) as terminal:
+        from dropgate.config.site import load_site
+        from dropgate.engine.environment import choose_engine
+        from dropgate.hardware.diagnosis import discrepancies
+        from dropgate.hardware.machine import this_machine
+        from dropgate.hardware.nvml import visible_devices
+
+        site = load_site()
+        machine, devices = this_machine(site), visible_devices()
+        findings = list(discrepancies(site, machine, devices))
+        if (free_gib := shutil.disk_usage(paths.cache()).free / GIB) < ENGINE_DISK_GIB:
+            message = (
+                f"{paths.cache()} has {free_gib:.0f} GiB free, and installing an engine takes up to {ENGINE_DISK_GIB}."
+            )
+            findings.append(warn("low-disk", message, "Free some space, or move DROPGATE_CACHE."))
+        engines = {
+            name: str(choose_engine(slot.engine, on_cpu=machine.card.is_cpu)) for name, slot in site.slots.items()
+        }
+        data = {"host": machine.name, "role": machine.role, "gpu": machine.gpu, "engines": engines}
+        details = {
+            "cards": [d.model_dump() for d in devices],
+            "findings": [f.model_dump(mode="json") for f in findings],
+        }
+        rows = [
+            (
+                d.index,
+                d.name,
+                f"{d.memory_gib:.2f}",
+                f"{d.free_gib:.2f}",
+                d.compute_capability,
+                "NVLink" if d.nvlink else "PCIe",
+                d.driver,
+            )
+            for d in devices
+        ]
+        cards = table(("card", "name", "GiB", "free", "capability", "link", "driver"), rows)
+        terminal.answer(
+            data | details,
+            plain(f"host    {machine.name} ({machine.role})\nhome    {paths.home()}\ncache   {paths.cache()}"),
+            *(plain(f"slot    {name} runs on {engine}") for name, engine in engines.items()),
+            cards
+            if devices
+            else plain(f"cards   none; models run on the CPU, in {machine.card.memory_gib:.0f} GiB of memory"),
+            *findings_view(findings),
+        )

@@ -1,0 +1,144 @@
+"""`dropgate fit` and `dropgate size`."""
+
+import difflib
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from dropgate.cli.memory_view import plan_view
+from dropgate.cli.options import AsJson, Model, Verbose
+from dropgate.cli.terminal import command, plain
+from dropgate.cli.views import findings_view, table
+from dropgate.errors import InputError
+
+if TYPE_CHECKING:
+    from dropgate.config.site import Site
+    from dropgate.fit.setup import Setup
+
+TAKES_VLLM_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
+Version = Annotated[str | None, typer.Option("--vllm-version", help="By default, the one that a GPU host gets.")]
+
+
+def fit(
+    context: typer.Context,
+    model: Model,
+    gpu: Annotated[str | None, typer.Option(help="An id or a name, such as h100-nvl. By default, this host's.")] = None,
+    vllm_version: Version = None,
+    quantize: Annotated[str | None, typer.Option(help="Plan for the model after conversion: nvfp4 or fp8.")] = None,
+    as_json: AsJson = False,
+    verbose: Verbose = False,
+) -> None:
+    """Plan a model's memory on a card, as vLLM would. vLLM's own flags may follow MODEL."""
+    with command(as_json=as_json, verbose=verbose) as terminal:
+        from dataclasses import replace
+
+        from dropgate.config.site import load_site
+        from dropgate.fit.advice import smallest_changes
+        from dropgate.fit.plan import make_plan
+
+        if quantize not in (None, "nvfp4", "fp8"):
+            raise InputError(f"--quantize {quantize} is not known.", "Use nvfp4 or fp8.")
+        site = load_site()
+        as_stored = _setup(site, model, gpu or _own_gpu(site), vllm_version, context.args)
+        setup = replace(as_stored, convert=quantize)
+        plan = make_plan(setup)
+        changes = [] if plan.answer == "fits" else smallest_changes(setup)
+        data = plan.model_dump(mode="json") | {"changes": [change.model_dump() for change in changes]}
+        shown = [*plan_view(plan, changes), *findings_view(plan.findings)]
+        if quantize:
+            data["fits_unconverted"] = make_plan(as_stored).fits
+            if plan.fits and not data["fits_unconverted"]:
+                shown.append(plain(f"\nIt fits only after the conversion to {quantize}."))
+        terminal.answer(data, *shown, code=0 if plan.fits else 1)
+
+
+def size(
+    context: typer.Context,
+    model: Model,
+    concurrency: Annotated[int, typer.Option(min=1, help="Requests at once, each of the full length.")] = 1,
+    headroom: Annotated[str, typer.Option(help="Spare KV cache, as a share of the load.")] = "20%",
+    vllm_version: Version = None,
+    as_json: AsJson = False,
+    verbose: Verbose = False,
+) -> None:
+    """List the cards, counts and precisions that hold a load. Give its length with --max-model-len N."""
+    with command(as_json=as_json, verbose=verbose) as terminal:
+        from dropgate.config.site import load_site
+        from dropgate.fit.obstacles import obstacles
+        from dropgate.fit.sizing import options
+
+        site = load_site()
+        catalogue = site.catalogue()
+        setup = _setup(site, model, "b200", vllm_version, context.args)
+        prices = {catalogue.find(gpu): price for gpu, price in site.prices_per_hour.items()}
+        found = options(setup, catalogue.gpus, prices, concurrency, _share(headroom))
+        findings = [finding for finding in obstacles(setup) if finding.code in ("context-too-short", "rough-estimate")]
+        rows = [
+            (
+                f"{o.count} x {o.gpu}",
+                o.precision,
+                f"{o.memory_gib:.0f}",
+                f"{o.max_concurrency:.1f}",
+                o.link,
+                "FP8 FP4" if o.native_fp4 else "FP8" if o.native_fp8 else "neither",
+                *(f"{value:,.0f}" if value else "" for value in (o.bandwidth_gb_s, o.power_w)),
+                *([] if not prices else ["" if o.cost_per_hour is None else f"{o.cost_per_hour:.2f}"]),
+            )
+            for o in found
+        ]
+        headings = ["cards", "weights", "GiB", "requests", "link", "native", "GB/s a card", "watts", "an hour"]
+        load = f"{concurrency:,} request(s) of {setup.length:,} tokens with {_share(headroom):.0%} headroom"
+        title = plain(f"These hold {load}:\n" if found else f"No card in the catalogue holds {load}.")
+        listing = [table(headings if prices else headings[:-1], rows)] if found else []
+        data = {"options": [o.model_dump() for o in found], "findings": [f.model_dump(mode="json") for f in findings]}
+        terminal.answer(data, title, *listing, *findings_view(findings), code=0 if found else 1)
+
+
+def _share(text: str) -> float:
+    try:
+        value = float(text.removesuffix("%"))
+    except ValueError:
+        value = -1
+    if not 0 <= value <= 1000:
+        raise InputError(f"--headroom {text} is not a share.", "Write it as 20% or 0.2.")
+    return value / 100 if text.endswith("%") or value > 1 else value
+
+
+def _own_gpu(site: "Site") -> str:
+    from dropgate.hardware.machine import this_machine
+
+    machine = this_machine(site)
+    if machine.card.is_cpu:
+        raise InputError("This machine has no GPU to plan for.", f"Pass --gpu: {', '.join(site.catalogue().gpus)}.")
+    return machine.gpu
+
+
+def _setup(site: "Site", model: str, gpu: str, version: str | None, arguments: list[str]) -> "Setup":
+    from dropgate.checkpoint.config import BadConfigError
+    from dropgate.checkpoint.metadata import read_checkpoint, resolve
+    from dropgate.checkpoint.source import parse_reference
+    from dropgate.engine.environment import DEFAULT_VERSION, release_of
+    from dropgate.engine.flags import Flags
+    from dropgate.fit.releases import Release
+    from dropgate.fit.setup import MODELLED_FLAGS, Model, Setup
+
+    if model.startswith("-"):
+        raise InputError(f"{model} stands where MODEL should.", "Name the model before any of vLLM's flags.")
+    flags = Flags.parse([word for word in arguments if word != "--trust-remote-code"])
+    for name in flags.given:  # Most flags do not bear on memory, but a misspelt one that does must not be ignored.
+        spelt = name.replace("--no-", "--", 1).partition(".")[0]
+        if spelt not in MODELLED_FLAGS and (close := difflib.get_close_matches(spelt, MODELLED_FLAGS, 1, 0.86)):
+            raise InputError(f"{name} is not a flag of vLLM's.", f"Did you mean {close[0]}?")
+    gpu = site.catalogue().find(gpu)
+    release = Release(release_of(version or DEFAULT_VERSION["vllm"]))
+    checkpoint = read_checkpoint(resolve(parse_reference(model)), tokenizer=False)
+    if not checkpoint.config:
+        raise InputError(
+            f"{model}: config.json cannot be read: {checkpoint.unreadable.get('config.json', 'there is none')}."
+        )
+    try:
+        # Half a download would give half the weights.
+        read = Model.read(checkpoint.documents, checkpoint.tensors if checkpoint.whole else {}, flags)
+    except BadConfigError as error:
+        raise InputError(f"{model}: config.json does not describe a language model: {error}.") from None
+    return Setup(read, gpu, site.catalogue().gpus[gpu], release, flags)

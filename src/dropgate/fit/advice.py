@@ -1,0 +1,99 @@
+"""When a model does not fit: why, and the smallest changes that would make it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+
+from dropgate.fit.plan import Plan, make_plan
+from dropgate.fit.setup import Setup
+from dropgate.values import Frozen
+
+USEFUL_LENGTH = 2048
+MORE_CARDS = (2, 4, 8, 16)
+
+
+class Change(Frozen):
+    flags: str
+    max_model_len: int
+    max_concurrency: float
+
+
+def shortfall(plan: Plan) -> str:
+    if plan.available_kv_gib <= 0:
+        budget = plan.available_kv_gib + plan.weights_gib + plan.activation_gib + plan.runtime_gib + plan.graphs_gib
+        return (
+            f"The weights take {plan.weights_gib:.1f} GiB a card and vLLM's own work "
+            f"{budget - plan.available_kv_gib - plan.weights_gib:.1f} GiB; {plan.where} gives it {budget:.1f} GiB."
+        )
+    return (
+        f"Needs {plan.needed_kv_gib:.1f} GiB of KV cache for one {plan.max_model_len:,}-token request; "
+        f"{plan.where} has {plan.available_kv_gib:.1f} GiB left."
+    )
+
+
+def advice(changes: list[Change]) -> str:
+    return f"Fits with {', or '.join(change.flags for change in changes[:4])}." if changes else ""
+
+
+def round_length(length: int) -> int:
+    return length // 1000 * 1000 if length >= 4000 else length // 256 * 256
+
+
+def smallest_changes(setup: Setup) -> list[Change]:
+    """Mildest first. A set of changes is left out when a part of it is enough."""
+    found: list[tuple[set[str], Change]] = []
+    for steps, changed in _variants(setup):
+        plan = make_plan(changed)
+        if plan.answer != "fits":
+            length = round_length(min(plan.safe_max_model_len, setup.length))
+            plan = make_plan(changed.with_flags(max_model_len=length)) if length >= USEFUL_LENGTH else plan
+            steps = [*steps, f"--max-model-len {length}"]
+        if plan.answer == "fits" and not any(
+            plan.max_model_len <= known.max_model_len and taken <= set(steps) for taken, known in found
+        ):
+            change = Change(
+                flags=" ".join(steps), max_model_len=plan.max_model_len, max_concurrency=plan.max_concurrency
+            )
+            found.append(({step for step in steps if not step.startswith("--max-model-len")}, change))
+            if plan.max_model_len == setup.length and len(steps) == 1 and "parallel" in steps[0]:
+                break
+    return [change for _, change in found][:8]
+
+
+def spread(setup: Setup, cards: int) -> Setup:
+    """Over that many cards: tensor parallelism as far as the model and one machine allow, then a pipeline."""
+    for tensor in (count for count in (8, 4, 2, 1) if cards % count == 0):
+        spread_out = setup.with_flags(tensor_parallel_size=tensor, pipeline_parallel_size=cards // tensor)
+        if not any(finding.code == "impossible-layout" for finding in make_plan(spread_out).findings):
+            break
+    return spread_out
+
+
+def smaller_precisions(setup: Setup) -> tuple[str, ...]:
+    if setup.model.stored or setup.convert:
+        return ()
+    return ("nvfp4",) if setup.precision else ("fp8", "nvfp4")
+
+
+def layout_flags(setup: Setup) -> str:
+    sizes = {"tensor": setup.tensor_parallel, "pipeline": setup.pipeline_parallel}
+    return " ".join(f"--{kind}-parallel-size {size}" for kind, size in sizes.items() if size > 1)
+
+
+def _variants(setup: Setup) -> Iterator[tuple[list[str], Setup]]:
+    on_gpu = not setup.card.is_cpu
+    counts = [setup.cards, *(count for count in MORE_CARDS if count > setup.cards and on_gpu)]
+    precisions = [None, *(smaller_precisions(setup) if on_gpu else ())]
+    caches = [False, *([True] if setup.cache_width > 1 and on_gpu else [])]
+    for cards, precision, fp8_cache in product(counts, precisions, caches):
+        changed, steps = setup, []
+        if cards > setup.cards:
+            changed = spread(replace(setup, nvlink=None), cards)
+            steps.append(layout_flags(changed))
+        if precision:
+            changed = replace(changed, convert=precision)
+            steps.append("--quantization fp8" if precision == "fp8" else "NVFP4 weights")
+        if fp8_cache:
+            changed = changed.with_flags(kv_cache_dtype="fp8")
+            steps.append("--kv-cache-dtype fp8")
+        yield steps, changed

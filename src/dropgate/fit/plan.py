@@ -1,0 +1,146 @@
+"""The memory plan: the figures that vLLM will log, and whether it will start."""
+
+import bisect
+import math
+from typing import Literal
+
+from dropgate.findings import Finding
+from dropgate.fit.cache import Layout, layouts
+from dropgate.fit.obstacles import obstacles, unknowns
+from dropgate.fit.overhead import overhead
+from dropgate.fit.releases import CALIBRATED
+from dropgate.fit.setup import Setup
+from dropgate.fit.weights import weight_bytes
+from dropgate.values import GIB, Frozen
+
+Answer = Literal["fits", "marginal", "does-not-fit", "impossible"]
+
+
+class CardMemory(Frozen):
+    total_gib: float
+    weights_gib: float
+    activation_gib: float
+    runtime_gib: float
+    graphs_gib: float
+    available_kv_gib: float
+    """Below zero when the rest does not fit."""
+    needed_kv_gib: float
+    """For one request of the full length."""
+
+    @property
+    def spare_gib(self) -> float:
+        return self.available_kv_gib - self.needed_kv_gib
+
+
+class Plan(CardMemory):
+    """The memory figures are those of the card with least to spare."""
+
+    fits: bool
+    """The best guess, also where the answer is marginal."""
+    answer: Answer
+    error_gib: float
+    estimate: bool
+    """Something is not modelled, and the figures lean towards not fitting."""
+    kv_tokens: int
+    max_concurrency: float
+    max_model_len: int
+    largest_max_model_len: int
+    safe_max_model_len: int
+    """The largest that fits even if the plan is off by its whole error."""
+    gpu: str
+    cards: int
+    precision: str
+    stages: tuple[CardMemory, ...]
+    findings: tuple[Finding, ...]
+    host: str = ""
+
+    @property
+    def where(self) -> str:
+        return f"{self.cards} x {self.gpu}" if self.cards > 1 else self.gpu
+
+
+def make_plan(setup: Setup) -> Plan:
+    findings = tuple(obstacles(setup))
+    cache = layouts(setup)
+    stages = [_card_memory(setup, stage, layout) for stage, layout in zip(setup.stages(), cache, strict=True)]
+    tightest = min(stages, key=lambda stage: stage.spare_gib)
+    error_gib = _error_gib(setup, tightest)
+    blocks = _blocks(stages, cache, 0)
+    concurrency = blocks / max(cache[0].blocks_for(setup.length), 1)
+    impossible = any(finding.ends_run for finding in findings)
+    fits = tightest.spare_gib >= 0 and not impossible
+    answer: Answer = "fits" if fits else "does-not-fit"
+    if abs(tightest.spare_gib) < error_gib or (not fits and unknowns(setup) and not _surely_too_large(setup, tightest)):
+        answer = "marginal"
+    return Plan(
+        **tightest.model_dump(),
+        fits=fits,
+        answer="impossible" if impossible else answer,
+        error_gib=round(error_gib, 2),
+        estimate=bool(unknowns(setup)),
+        kv_tokens=_logged_tokens(setup, cache[0], blocks),
+        max_concurrency=round(concurrency, 2),
+        max_model_len=setup.length,
+        largest_max_model_len=_largest_length(setup, cache[0], blocks),
+        safe_max_model_len=_largest_length(setup, cache[0], _blocks(stages, cache, error_gib)),
+        gpu=setup.gpu,
+        cards=setup.cards,
+        precision=setup.precision.name if setup.precision else f"{8 * setup.width}-bit",
+        stages=tuple(stages),
+        findings=findings,
+    )
+
+
+def _card_memory(setup: Setup, stage: range, layout: Layout) -> CardMemory:
+    weights, extra = weight_bytes(setup, stage), overhead(setup, stage)
+    available = setup.card.memory_gib * GIB * setup.utilization - weights - sum(extra)
+    if asked := setup.flags.count("--kv-cache-memory-bytes"):  # It overrides the utilisation.
+        available = min(asked, setup.card.memory_gib * GIB * 0.99 - weights - sum(extra))
+    return CardMemory(
+        total_gib=setup.card.memory_gib,
+        weights_gib=weights / GIB,
+        activation_gib=extra.activation_bytes / GIB,
+        runtime_gib=extra.runtime_bytes / GIB,
+        graphs_gib=extra.graph_bytes / GIB,
+        available_kv_gib=available / GIB,
+        needed_kv_gib=layout.blocks_for(setup.length) * layout.block_bytes / GIB,
+    )
+
+
+def _blocks(stages: list[CardMemory], cache: list[Layout], less_gib: float) -> int:
+    """Every stage gets as many as the one with fewest."""
+    each = [
+        (s.available_kv_gib - less_gib) * GIB / c.block_bytes
+        for s, c in zip(stages, cache, strict=True)
+        if c.block_bytes
+    ]
+    return max(math.floor(min(each, default=0)), 0)
+
+
+def _logged_tokens(setup: Setup, layout: Layout, blocks: int) -> int:
+    if not layout.groups:
+        return 0
+    if setup.release.reports_capacity:
+        return int(blocks / layout.blocks_for(setup.length) * setup.length)
+    return blocks // len(layout.groups) * min(page.tokens for page in layout.groups)
+
+
+def _largest_length(setup: Setup, layout: Layout, blocks: int) -> int:
+    return bisect.bisect_right(range(1, setup.architecture.max_length + 1), blocks, key=layout.blocks_for)
+
+
+def _error_gib(setup: Setup, memory: CardMemory) -> float:
+    """Wide enough to hold the logged cases, and wider for releases and features of which there is no log."""
+    seen = CALIBRATED[0] <= setup.release.number <= CALIBRATED[1] and not setup.sees_images
+    modelled = memory.activation_gib + memory.runtime_gib + memory.graphs_gib
+    error = 0.01 * memory.weights_gib + (0.15 if seen else 0.3) * modelled + 0.2
+    if unknowns(setup):
+        error += (0.05 if setup.model.from_headers else 0.25) * memory.weights_gib + 2
+    slack = memory.total_gib * 0.99 - memory.weights_gib - modelled - memory.available_kv_gib
+    return max(error - slack, 0) if "--kv-cache-memory-bytes" in setup.flags else error
+
+
+def _surely_too_large(setup: Setup, memory: CardMemory) -> bool:
+    """Weights read from headers are a fact, even where the rest is a guess."""
+    may_shrink = setup.precision is None and "--quantization" in setup.flags
+    return setup.model.from_headers and memory.weights_gib / (4 if may_shrink else 1) > memory.total_gib

@@ -1,0 +1,150 @@
+"""A model, a card, a release and flags, with every default resolved as vLLM would."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from dropgate.checkpoint.config import Json, ModelConfig, main_config, reading_config
+from dropgate.checkpoint.headers import Tensor
+from dropgate.engine.flags import COUNTS, PLACEMENT, Flags
+from dropgate.errors import InputError
+from dropgate.fit import precision
+from dropgate.fit.architecture import Architecture, describe
+from dropgate.fit.inventory import Lot, take_inventory
+from dropgate.fit.layers import Experts, Recurrent
+from dropgate.fit.precision import Precision
+from dropgate.fit.releases import Release
+from dropgate.fit.tensors import rotary_elements, tensors_from_config, vision_widths
+from dropgate.hardware.catalogue import Card
+
+WIDTHS = {"float32": 4, "float": 4, "bfloat16": 2, "float16": 2, "half": 2, "auto": 2}
+"""`auto` serves a float32 checkpoint in 16 bits."""
+MODELLED_FLAGS = {
+    *COUNTS,
+    *PLACEMENT,
+    *("--dtype", "--quantization", "--kv-cache-dtype", "--hf-overrides", "--enable-prefix-caching"),
+    *("--mamba-ssm-cache-dtype", "--language-model-only", "--disable-hybrid-kv-cache-manager", "--async-scheduling"),
+}
+UNMODELLED_FLAGS = ("--speculative-config", "--enable-lora", "--decode-context-parallel-size", "--kv-transfer-config")
+"""These take memory that the plan does not know of."""
+
+
+@dataclass(frozen=True)
+class Model:
+    architecture: Architecture
+    lots: tuple[Lot, ...]
+    stored: Precision | None
+    from_headers: bool
+    rotary_elements: int
+    vision_widths: tuple[int, int]
+
+    @classmethod
+    def read(cls, documents: Mapping[str, Json], tensors: Mapping[str, Tensor], flags: Flags) -> "Model":
+        with reading_config():
+            config = ModelConfig(main_config(documents), flags.mapping("--hf-overrides"))
+            architecture = describe(config)
+            lots = take_inventory(architecture, tensors or tensors_from_config(architecture))
+            stored = precision.stored(config.quantization or documents.get("hf_quant_config.json", {}))
+            return cls(architecture, lots, stored, bool(tensors), rotary_elements(architecture), vision_widths(config))
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: Model
+    gpu: str
+    card: Card
+    release: Release
+    flags: Flags
+    nvlink: bool | None = None
+    """None: as far as this kind of card allows."""
+    convert: str | None = None
+
+    def with_flags(self, **values: object) -> "Setup":
+        return replace(self, flags=self.flags | Flags.of(**values))
+
+    @property
+    def architecture(self) -> Architecture:
+        return self.model.architecture
+
+    @cached_property
+    def tensor_parallel(self) -> int:
+        return self.flags.count("--tensor-parallel-size") or 1
+
+    @cached_property
+    def pipeline_parallel(self) -> int:
+        return self.flags.count("--pipeline-parallel-size") or 1
+
+    @cached_property
+    def data_parallel(self) -> int:
+        return self.flags.count("--data-parallel-size") or 1
+
+    @property
+    def cards(self) -> int:
+        return self.tensor_parallel * self.pipeline_parallel * self.data_parallel
+
+    @property
+    def linked(self) -> bool:
+        return self.tensor_parallel <= self.card.nvlink_cards if self.nvlink is None else self.nvlink
+
+    @property
+    def length(self) -> int:
+        return self.flags.count("--max-model-len") or self.architecture.default_length
+
+    @property
+    def utilization(self) -> float:
+        return float(self.flags.text("--gpu-memory-utilization") or self.release.default_utilization)
+
+    @cached_property
+    def width(self) -> int:
+        """Bytes of an unquantised number."""
+        dtype = self.flags.text("--dtype") or "auto"
+        if dtype not in WIDTHS:
+            raise InputError(f"--dtype {dtype} is not one of: {', '.join(WIDTHS)}.")
+        return WIDTHS[dtype]
+
+    @property
+    def cache_width(self) -> float:
+        dtype = self.flags.text("--kv-cache-dtype") or "auto"
+        if dtype == "auto":
+            return 1 if self.model.stored and self.model.stored.fp8_cache else self.width
+        if dtype.startswith(("fp8", "int8")):
+            return 1
+        if dtype == "nvfp4":
+            return precision.NVFP4_BITS / 8
+        if dtype in WIDTHS or "quant_" in dtype:  # The rarer packed types count as unpacked, which is safe.
+            return WIDTHS.get(dtype, self.width)
+        raise InputError(f"--kv-cache-dtype {dtype} is not known.", "Use auto, fp8, fp8_e4m3, fp8_e5m2 or nvfp4.")
+
+    @cached_property
+    def precision(self) -> Precision | None:
+        asked = self.convert or self.flags.text("--quantization")
+        return self.model.stored or (precision.on_load(asked) if asked in ("fp8", "nvfp4") else None)
+
+    @property
+    def _large(self) -> bool:
+        return self.card.memory_gib >= 70 and "a100" not in self.gpu
+
+    @property
+    def batch_tokens(self) -> int:
+        doubled = self.card.memory_gib >= 160 and self.release.doubles_batch_on_large_cards
+        default = 2048 if self.card.is_cpu or not self._large else 16384 if doubled else 8192
+        return self.flags.count("--max-num-batched-tokens") or default
+
+    @property
+    def sequences(self) -> int:
+        return self.flags.count("--max-num-seqs") or (128 if self.card.is_cpu else 1024 if self._large else 256)
+
+    @cached_property
+    def new_runner(self) -> bool:
+        experts, recurrent = bool(self.architecture.parts(Experts)), bool(self.architecture.parts(Recurrent))
+        return self.release.uses_new_runner(self.architecture.config.family, experts=experts, recurrent=recurrent)
+
+    @property
+    def sees_images(self) -> bool:
+        return self.architecture.config.vision is not None and "--language-model-only" not in self.flags
+
+    def stages(self) -> list[range]:
+        """The layers of each pipeline stage. Those left over go to the middle, backwards from the last but one."""
+        layers, stages = len(self.architecture.layers), self.pipeline_parallel
+        sizes = [layers // stages + (stages - 1 - layers % stages <= i < stages - 1) for i in range(stages)]
+        return [range(sum(sizes[:i]), sum(sizes[: i + 1])) for i in range(stages)]

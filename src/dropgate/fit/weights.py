@@ -1,0 +1,64 @@
+"""What vLLM logs as "Model loading took", for one card of a pipeline stage."""
+
+import math
+
+from dropgate.fit.inventory import Lot
+from dropgate.fit.layers import Attention, Experts, LatentAttention
+from dropgate.fit.setup import Setup
+
+
+def weight_bytes(setup: Setup, stage: range) -> float:
+    model = setup.architecture
+    first, last = stage.start == 0, stage.stop == len(model.layers)
+    held = {
+        "embedding": first or (last and model.config.tied),
+        "head": last,
+        "tower": setup.sees_images or not model.config.vision,
+    }
+    lots = [lot for lot in setup.model.lots if (held.get(lot.role, True) if lot.layer is None else lot.layer in stage)]
+    padding = _expert_padding(setup)
+    total = sum(_size(setup, lot) * _share(setup, lot) * (padding if lot.role == "experts" else 1) for lot in lots)
+    offloaded = float(setup.flags.text("--cpu-offload-gb") or 0) * 2**30
+    return max(total - offloaded, 0) + setup.model.rotary_elements * setup.width + _absorbed_bytes(setup, stage)
+
+
+def _size(setup: Setup, lot: Lot) -> float:
+    # Headers already show a stored quantisation.
+    shrinks = lot.linear and not (setup.model.from_headers and setup.model.stored)
+    bits = setup.precision.bits(lot.module) if setup.precision and shrinks else None
+    return lot.fixed_bytes + lot.elements * (bits / 8 if bits else setup.width)
+
+
+def _share(setup: Setup, lot: Lot) -> float:
+    cards = setup.tensor_parallel
+    if lot.role == "experts":
+        return 1 / (cards * setup.data_parallel)
+    if lot.role == "copied" or (lot.role == "tower" and setup.architecture.config.family == "gemma4"):
+        return 1
+    layer = () if lot.layer is None else setup.architecture.layers[lot.layer]
+    attention = next((part for part in layer if isinstance(part, Attention)), None)
+    if attention is None or lot.role not in ("kv", "qkv"):
+        return 1 / cards
+    kv = max(attention.kv_heads / cards, 1)  # With more cards than KV heads, each still needs a whole one.
+    if lot.role == "kv":
+        return kv / attention.kv_heads
+    return (attention.heads / cards + 2 * kv) / (attention.heads + 2 * attention.kv_heads)
+
+
+def _expert_padding(setup: Setup) -> float:
+    """MXFP4 kernels round a card's expert width up to 128 and the hidden size to 256."""
+    experts = setup.architecture.parts(Experts)
+    if not (experts and setup.precision and setup.precision.kind == "mxfp4"):
+        return 1
+    width = experts[0].width / (1 if "--enable-expert-parallel" in setup.flags else setup.tensor_parallel)
+    hidden = setup.architecture.hidden
+    return math.ceil(width / 128) * 128 / width * math.ceil(hidden / 256) * 256 / hidden
+
+
+def _absorbed_bytes(setup: Setup, stage: range) -> float:
+    """MLA decodes with an unquantised copy of its up-projection. Of an unquantised one it takes a view."""
+    if setup.precision is None:
+        return 0
+    parts = (part for index in stage for part in setup.architecture.layers[index] if isinstance(part, LatentAttention))
+    elements = sum(part.kv_rank * part.heads * (part.plain_size + part.value_size) for part in parts)
+    return elements * setup.width / setup.tensor_parallel
