@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from dropgate.engine.log import BootFigures
+from dropgate.fit.setup import Model
 from dropgate.pipeline.fitting import fit, gaps
 from dropgate.pipeline.inspection import Inspection
 from dropgate.pipeline.job import plan_brief
@@ -25,7 +26,8 @@ def fitted(tmp_path, site, monkeypatch):
     def stage(slot, production="gpu: h100-nvl, cards: 2, link: nvlink", flags=()):
         site(f"hosts: {{prod: {{role: production, {production}}}}}\nslots: {{chat: {{{slot}}}}}")
         brief = plan_brief(vllm_args=flags)
-        return fit(Inspection(checkpoint, Rendering(), brief.flags), brief)
+        model = Model.read(checkpoint.documents, checkpoint.tensors, brief.flags)
+        return fit(Inspection(checkpoint, Rendering(), brief.flags, model), brief)
 
     return stage
 

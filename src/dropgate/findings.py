@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Generic, TypeVar
 
-from pydantic import Field, field_validator
+from pydantic import field_validator
 
 from dropgate.values import Frozen
 
@@ -48,7 +48,7 @@ class Finding(Frozen):
     evidence: str = ""
     waived: str = ""
     """The slot's reason, when it waives this code."""
-    halts: bool = Field(default=False, exclude=True)
+    halts: bool = False
     """A hold past which the run cannot go. Other holds let it gather evidence for the person who decides."""
 
     @field_validator("message", "fix", "evidence")

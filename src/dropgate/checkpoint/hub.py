@@ -44,9 +44,7 @@ def resolve(reference: Reference) -> Source:
         if isinstance(entry, RepoFile) and stays_inside(entry.path)
     }
     card = vars(info.card_data) if info.card_data else {}
-    licence = card.get("license_name") if card.get("license") == "other" else card.get("license")
-    licence = ", ".join(map(str, licence)) if isinstance(licence, list) else licence
-    source = Source(name=reference.name, commit=info.sha, files=files, licence=licence, gated=bool(info.gated))
+    source = Source(name=reference.name, commit=info.sha, files=files, gated=bool(info.gated)).with_card(card)
     for revision in (reference.revision, info.sha):
         paths.write_atomically(_listing_path(reference.name, revision), source.model_dump_json())
     return source

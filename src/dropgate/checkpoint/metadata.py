@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 
+import yaml
+
 from dropgate.checkpoint.config import Json, main_config
 from dropgate.checkpoint.headers import LFS_POINTER, Shard, Tensor, read_shard
 from dropgate.checkpoint.source import INDEX, Reference, Source, list_folder
@@ -66,7 +68,16 @@ def resolve(reference: Reference) -> Source:
         inner = next((name.partition("/")[0] for name in source.files if name.endswith("/config.json")), None)
         fix = f"Did you mean {Path(source.name, inner)}?" if inner else ""
         raise InputError(f"{source.name} holds no checkpoint: it has neither config.json nor weights.", fix)
-    return source
+    return source.with_card(_front_matter(Path(source.name, "README.md"))) if "README.md" in source.files else source
+
+
+def _front_matter(readme: Path) -> Json:
+    match = re.match(r"\ufeff?---\r?\n(.*?)\n---", _read_file(readme, 0, MIB).decode("utf-8", "replace"), re.DOTALL)
+    try:
+        card = yaml.load(match[1], yaml.BaseLoader) if match else {}
+    except (yaml.YAMLError, RecursionError):
+        return {}
+    return card if isinstance(card, dict) else {}
 
 
 def read_checkpoint(source: Source, *, tokenizer: bool = True) -> Checkpoint:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from dropgate import paths, progress
+from dropgate.checkpoint.config import ModelConfig
 from dropgate.checkpoint.headers import Tensor
 from dropgate.checkpoint.metadata import Checkpoint
 from dropgate.checkpoint.stream import FileScan, scan_file
@@ -88,7 +89,7 @@ def _tied_head(checkpoint: Checkpoint, scans: list[FileScan]) -> Iterator[Findin
     checksums = {name: value for scan in scans for name, value in scan.checksums.items()}
     heads = {value for name, value in checksums.items() if name.endswith("lm_head.weight")}
     embeddings = {value for name, value in checksums.items() if name.endswith("embed_tokens.weight")}
-    if checkpoint.config.get("tie_word_embeddings") and heads and embeddings and not heads & embeddings:
+    if ModelConfig(checkpoint.config).tied and heads and embeddings and not heads & embeddings:
         yield warn(
             "tied-head-differs",
             "config.json ties the output head to the embedding, but the checkpoint holds a different head.",

@@ -2,8 +2,10 @@
 
 import os
 import re
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Self
 from urllib.parse import unquote, urlsplit
 
 from dropgate.errors import InputError
@@ -58,9 +60,21 @@ class Source(Frozen):
     files: dict[str, SourceFile]
     licence: str | None = None
     gated: bool = False
+    base_model: str | None = None
 
     def __str__(self) -> str:
         return f"{self.name}@{self.commit}" if self.commit else self.name
+
+    def with_card(self, card: Mapping[str, object]) -> Self:
+        """From a model card's front matter."""
+
+        def text(key: str) -> str | None:
+            value = card.get(key)
+            words = [word for word in (value if isinstance(value, list) else [value]) if isinstance(word, str)]
+            return ", ".join(words) or None
+
+        licence = text("license_name") or "other" if text("license") == "other" else text("license")
+        return self.model_copy(update={"licence": licence, "base_model": text("base_model")})
 
     @property
     def in_mistral_format(self) -> bool:

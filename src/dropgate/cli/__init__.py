@@ -4,7 +4,7 @@ import os
 
 import typer
 
-from dropgate.cli import doctor, planning, records, triage
+from dropgate.cli import check, doctor, planning, records, triage
 from dropgate.processes import NO_TELEMETRY
 
 app = typer.Typer(
@@ -14,6 +14,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command(epilog="Example: dropgate triage HuggingFaceTB/SmolLM2-135M-Instruct --no-promote")(triage.triage)
+app.command(epilog="Example: dropgate check --template chat_template.jinja --tools")(check.check)
 app.command(
     context_settings=planning.TAKES_VLLM_FLAGS,
     epilog="Example: dropgate fit ./Llama-3.3-70B --gpu h100-nvl --quantization fp8 --max-model-len 32k",

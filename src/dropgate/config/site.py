@@ -14,7 +14,12 @@ from dropgate.engine.flags import Flags
 from dropgate.errors import InputError
 from dropgate.hardware.catalogue import Card, Catalogue
 
-NEVER_WAIVED = ("remote-code", "pickle-weights", "no-weights", "boot-failed", "below-floor", "regression")
+NEVER_WAIVED = (
+    *("remote-code", "pickle-weights", "no-weights", "adapter-only", "gguf-only", "no-config", "unreadable-file"),
+    *("bad-config", "template-runaway", "template-error", "tokenizer-broken", "no-chat-template", "boot-failed"),
+    *("below-floor", "regression", "uncertain", "cut-while-reasoning", "no-gain"),
+)
+"""Past these a run cannot go on, or they are the gate itself."""
 
 
 def _folder(info: ValidationInfo) -> Path:
@@ -90,6 +95,20 @@ class Needs(Section):
     json_schema: bool = False
     reasoning: bool = False
 
+    @property
+    def chats(self) -> bool:
+        return self.chat or self.tools or self.json_schema or self.reasoning
+
+
+class SlotSampling(Section):
+    """Replaces what dropgate would choose for each candidate."""
+
+    temperature: Annotated[float, Field(ge=0)] | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=-1)] | None = None
+    seed: int | None = None
+    thinking_tokens: Count | None = None
+
 
 class Policy(Section):
     gate: Annotated[Literal["default", "strict", "better"], Lower] = "default"
@@ -108,6 +127,7 @@ class Slot(Section):
     needs: Needs = Needs()
     vllm_args: FlagsField = Flags()
     fallbacks: tuple[Annotated[Fallback, BeforeValidator(_bare_flags)], ...] = ()
+    sampling: SlotSampling = SlotSampling()
     suite: str = "smoke"
     policy: Policy = Policy()
     waive: dict[str, Annotated[str, Field(min_length=1)]] = Field(default_factory=dict)
@@ -128,6 +148,9 @@ class Slot(Section):
 class Allow(Section):
     remote_code: tuple[str, ...] = ()
     """`org/name@commit`, or `/folder@digest` as the `remote-code` finding prints it."""
+    licences: tuple[str, ...] = ()
+    """The hub's ids, such as apache-2.0. With none listed, any is allowed."""
+    gated: bool = True
 
     @field_validator("remote_code")
     @classmethod

@@ -9,7 +9,7 @@ from typing import Self, TypeVar
 from filelock import FileLock, Timeout
 
 from dropgate import paths, progress
-from dropgate.engine.client import Client
+from dropgate.engine.client import Client, Endpoint
 from dropgate.engine.log import BootFigures, RootCause
 from dropgate.engine.server import Launch, Server
 from dropgate.errors import EngineLostError, InfrastructureError, InputError, RequestRefusedError, TransientError
@@ -34,6 +34,12 @@ class Bench:
         with self._leases:
             self.stop()
 
+    @property
+    def endpoint(self) -> Endpoint:
+        if self._server is None:
+            raise InfrastructureError("No engine is running.")
+        return self._server.endpoint
+
     def boot(self, launch: Launch, log_name: str = "engine.log") -> Finding | None:
         """Returns a finding when the model is why vLLM did not start, and raises when we are."""
         self.stop()
@@ -52,7 +58,7 @@ class Bench:
             raise InfrastructureError("No engine is running.")
         launch, log_name = self._running
         try:
-            return asyncio.run(_with_client(self._server, work))
+            return asyncio.run(_with_client(self.endpoint, work))
         except (EngineLostError, RequestRefusedError) as error:
             if isinstance(error, RequestRefusedError) and error.status < 500:
                 raise
@@ -60,7 +66,7 @@ class Bench:
         if finding := self.boot(launch, log_name):
             raise InfrastructureError(f"The engine did not come back. {finding.message}")
         try:
-            return asyncio.run(_with_client(self._server, work))
+            return asyncio.run(_with_client(self.endpoint, work))
         except EngineLostError as error:
             cause = "" if self._server.alive else f" The log says: {self._server.cause_of_death().text}"
             raise EngineLostError(f"{error} It had been restarted once already.{cause}", f"See {log_name}.") from error
@@ -85,8 +91,8 @@ class Bench:
         self._leased = True
 
 
-async def _with_client(server: Server, work: Callable[[Client], Awaitable[T]]) -> T:
-    async with Client(server.endpoint) as client:
+async def _with_client(endpoint: Endpoint, work: Callable[[Client], Awaitable[T]]) -> T:
+    async with Client(endpoint) as client:
         return await work(client)
 
 

@@ -1,6 +1,6 @@
 """The thing that gets evaluated and promoted."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from dropgate.engine.environment import Engine
 from dropgate.engine.flags import Flags
@@ -20,6 +20,9 @@ class Sampling(Frozen):
     seed: int = 1234
     thinking_tokens: int = 0
     """Added to each task's own limit on a reply. More than zero for a model that reasons."""
+
+    def for_request(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"thinking_tokens"})
 
     @property
     def reasons(self) -> bool:

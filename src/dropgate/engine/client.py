@@ -42,6 +42,7 @@ class Completion(Frozen):
     tool_calls: tuple[ToolCall, ...] = ()
     tokens: int = 0
     prompt_ids: tuple[int, ...] = ()
+    ids: tuple[int, ...] = ()
 
 
 def is_healthy(endpoint: Endpoint) -> bool:
@@ -80,6 +81,9 @@ class Client:
     async def tokenize(self, text: str, *, special: bool) -> list[int]:
         return list((await self._post("/tokenize", {"prompt": text, "add_special_tokens": special}))["tokens"])
 
+    async def detokenize(self, ids: Sequence[int]) -> str:
+        return str((await self._post("/detokenize", {"tokens": ids}))["prompt"])
+
     async def tokenize_chat(self, messages: Sequence[Json], **options: Any) -> list[int]:
         return list((await self._post("/tokenize", {"messages": messages, **options}))["tokens"])
 
@@ -97,12 +101,20 @@ class Client:
             ),
             tokens=answer["usage"]["completion_tokens"],
             prompt_ids=answer.get("prompt_token_ids") or (),
+            ids=choice.get("token_ids") or (),
         )
 
-    async def chat_streamed(self, messages: Sequence[Json], **options: Any) -> str:
+    async def chat_streamed(self, messages: Sequence[Json], **options: Any) -> Completion:
         body = await self._send("/v1/chat/completions", {"messages": messages, "stream": True, **options}, raw=True)
         events = [json.loads(line[6:]) for line in body.split("\n") if line.startswith("data: {")]
-        return "".join(choice["delta"].get("content") or "" for event in events for choice in event.get("choices", ()))
+        choices = [choice for event in events for choice in event.get("choices", ())]
+        if not choices or any("error" in event for event in events):
+            raise RequestRefusedError(f"vLLM broke off a streamed reply: {body[-300:]}", 500)
+        return Completion(
+            text="".join(choice["delta"].get("content") or "" for choice in choices),
+            finish_reason=_finish_reason(choices[-1]),
+            ids=tuple(token for choice in choices for token in choice.get("token_ids") or ()),
+        )
 
     async def complete(self, prompt: str, **options: Any) -> Completion:
         answer = await self._post("/v1/completions", {"prompt": prompt, **options})

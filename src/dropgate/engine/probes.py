@@ -1,48 +1,37 @@
-"""Questions put to the live engine, before any suite."""
+"""Questions put to the live engine before any suite, in one table."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-from typing import Any
 
-from dropgate.engine.candidate import Candidate
+from dropgate.engine import prompt_probes, reply_probes, skill_probes
 from dropgate.engine.client import Client
-from dropgate.findings import Finding, block
-from dropgate.template.conversations import CONVERSATIONS, user
-from dropgate.template.rendering import Rendering
+from dropgate.engine.subject import Subject
+from dropgate.findings import Finding
 
-PROBES_FORMAT = 1
-SHORT_PROMPTS = ("Say hello.", "What is 2 + 2? Be brief.", "Name one colour.", "Is ice cold? Answer yes or no.")
-
-
-@dataclass(frozen=True)
-class Subject:
-    candidate: Candidate
-    rendering: Rendering
-
-    def options(self, max_tokens: int) -> dict[str, Any]:
-        sampling = self.candidate.sampling
-        return sampling.model_dump(exclude={"thinking_tokens"}) | {"max_tokens": max_tokens}
+PROBES_FORMAT = 2
+"""Raise it when a probe changes, so that stored answers are not reused."""
+Probe = Callable[[Client, Subject], Awaitable[list[Finding]]]
 
 
-async def served_ids(client: Client, subject: Subject) -> list[Finding]:
-    for name in ("user", "follow-up", "many turns"):
-        served = await client.tokenize_chat(CONVERSATIONS[name].messages)
-        if tuple(served) != subject.rendering.renders[name].ids:
-            return [block("served-ids-differ", "vLLM and transformers tokenize a conversation differently.")]
-    return []
-
-
-async def replies_stop(client: Client, subject: Subject) -> list[Finding]:
-    replies = await asyncio.gather(*(client.chat([user(prompt)], **subject.options(64)) for prompt in SHORT_PROMPTS))
-    if all(reply.finish_reason == "length" for reply in replies):
-        return [block("never-stops", "No reply ended by itself.", evidence=replies[0].text)]
-    return []
-
-
-PROBES: tuple[Callable[[Client, Subject], Awaitable[list[Finding]]], ...] = (served_ids, replies_stop)
+def probes_for(subject: Subject) -> list[list[Probe]]:
+    """In rounds. A round's probes run at once, and a block ends the later rounds."""
+    if not subject.candidate.chat:
+        return [[reply_probes.numbers_finite]]
+    needs = subject.needs
+    skills: dict[Probe, bool] = {skill_probes.calls_tools: needs.tools, skill_probes.follows_schema: needs.json_schema}
+    return [
+        [prompt_probes.served_prompts, prompt_probes.bos_matters, reply_probes.numbers_finite],
+        [reply_probes.replies_sound, reply_probes.thinking_off],
+        [reply_probes.streams_alike],
+        [probe for probe, needed in skills.items() if needed],
+    ]
 
 
 async def run_probes(client: Client, subject: Subject) -> tuple[Finding, ...]:
-    results = await asyncio.gather(*(probe(client, subject) for probe in PROBES if subject.candidate.chat))
-    return tuple(finding for findings in results for finding in findings)
+    findings: list[Finding] = []
+    for probes in probes_for(subject):
+        for found in await asyncio.gather(*(probe(client, subject) for probe in probes)):
+            findings += found
+        if any(finding.ends_run and finding.code not in subject.waived for finding in findings):
+            break
+    return tuple(findings)

@@ -32,7 +32,7 @@ class Launch:
     files: tuple[str, ...]
     machine: Machine
     placement: Flags
-    plan: Plan
+    plan: Plan | None
 
 
 def arguments(launch: Launch, port: int, template_file: Path) -> list[str]:

@@ -36,7 +36,7 @@ class Asker:
     async def _generate(self, request: Request) -> Reply:
         sampling = self._candidate.sampling
         stops = [stop for stop in request.options["until"] if stop]
-        options: dict[str, Any] = sampling.model_dump(exclude={"thinking_tokens"})
+        options = sampling.for_request()
         if request.options["do_sample"]:
             options |= {name: request.options[name] for name in TASK_SAMPLING if name in request.options}
         options["seed"] += request.repeat

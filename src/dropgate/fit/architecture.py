@@ -120,11 +120,14 @@ class _Reader:
             return Recurrent(*(sizes.positive(f"linear_{name}") for name in names))
         if sizes.get("kv_lora_rank"):
             return LatentAttention(
-                sizes.positive("num_attention_heads"),
-                sizes.number("q_lora_rank", default=0),
-                *map(sizes.number, ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")),
-                sizes.number("index_n_heads", default=0),
-                sizes.number("index_head_dim", default=0),
+                heads=sizes.positive("num_attention_heads"),
+                query_rank=sizes.number("q_lora_rank", default=0),
+                kv_rank=sizes.positive("kv_lora_rank"),
+                plain_size=sizes.number("qk_nope_head_dim"),
+                rope_size=sizes.number("qk_rope_head_dim"),
+                value_size=sizes.number("v_head_dim"),
+                index_heads=sizes.number("index_n_heads", default=0),
+                index_size=sizes.number("index_head_dim", default=0),
             )
         return self._attention(kind, index)
 

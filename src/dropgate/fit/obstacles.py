@@ -16,7 +16,7 @@ def obstacles(setup: Setup) -> Iterator[Finding]:
 
 def _split(setup: Setup) -> Iterator[Finding]:
     model, cards = setup.architecture, setup.tensor_parallel
-    heads = {part.heads for kind in (Attention, LatentAttention, Recurrent) for part in model.parts(kind)}
+    heads = {p.heads for layer in model.layers for p in layer if isinstance(p, Attention | LatentAttention | Recurrent)}
     kv_heads = {part.kv_heads for part in model.parts(Attention)}
     sliced = () if "--enable-expert-parallel" in setup.flags else model.parts(Experts)
     widths = {part.width for part in (*model.parts(Mlp), *sliced)}

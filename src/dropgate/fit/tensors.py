@@ -61,7 +61,8 @@ def rotary_elements(model: Architecture) -> int:
         return 0
     positions = config.text.number("max_position_embeddings", default=model.max_length)
     tables = {}
-    for part in (*model.parts(Attention), *model.parts(LatentAttention)):
+    attending: list[Attention | LatentAttention] = [*model.parts(Attention), *model.parts(LatentAttention)]
+    for part in attending:
         local = (
             isinstance(part, Attention) and part.window is not None and config.family.startswith(("gemma3", "gemma4"))
         )

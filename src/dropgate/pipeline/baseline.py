@@ -21,11 +21,10 @@ from dropgate.findings import Staged, hold, warn
 from dropgate.gate.suite import Gate
 from dropgate.gate.task import Score
 from dropgate.pipeline.fitting import place
+from dropgate.pipeline.inspection import render_for
 from dropgate.pipeline.job import Job
 from dropgate.pipeline.preparation import workload_for
 from dropgate.registry.store import Registry, Version
-from dropgate.template.rendering import Order
-from dropgate.template.sandbox import render
 
 Baseline = Mapping[str, Sequence[Score]]
 FILE_NAME = "baseline_items.jsonl"
@@ -100,7 +99,7 @@ def _evaluate(job: Job, version: Version, incumbent: Candidate, tally: Tally, ev
     except InputError as error:
         raise unavailable(error.message) from error
     fitted = place(checkpoint, incumbent.flags, job.brief)
-    if fitted.plan.answer not in ("fits", "marginal"):
+    if fitted.plan and fitted.plan.answer not in ("fits", "marginal"):
         raise unavailable(f"it does not fit {fitted.plan.where}.")
     pull(checkpoint)
     if scan(checkpoint).value != incumbent.digest:
@@ -108,7 +107,7 @@ def _evaluate(job: Job, version: Version, incumbent: Candidate, tally: Tally, ev
     launch = Launch(
         incumbent, checkpoint.folder, tuple(checkpoint.files), job.brief.machine, fitted.placement, fitted.plan
     )
-    rendering = render(Order(folder=str(checkpoint.folder), trust_remote_code=incumbent.trust_remote_code))
+    rendering = render_for(checkpoint, incumbent.flags, incumbent.engine, incumbent.trust_remote_code)
     if refusal := bench.boot(launch, "baseline_engine.log"):
         raise unavailable(refusal.message)
     answer(bench, launch, rendering, tally, evidence)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from dropgate.checkpoint.config import BadConfigError
 from dropgate.checkpoint.metadata import Checkpoint
 from dropgate.engine.environment import choose_engine
 from dropgate.engine.flags import Flags
@@ -19,6 +20,8 @@ from dropgate.values import GIB
 
 DEFAULT_CONTEXT_TOKENS = {False: 8192, True: 32768}
 """For a slot that names none, by whether the model reasons. A model's own limit, if lower, comes first."""
+CPU_FLAGS = Flags.of(dtype="float32", enforce_eager=True)
+"""Most CPUs have no quick 16-bit arithmetic, and compiling takes longer than a smoke suite."""
 CPU_CACHE_GIB = 2
 GAP_PERCENT = 5
 
@@ -40,12 +43,16 @@ class Fitted:
     """The candidate's."""
     placement: Flags
     """The bench's."""
-    plan: Plan
+    plan: Plan | None
 
 
 def fit(inspection: Inspection, brief: Brief) -> Staged[Fitted]:
-    checkpoint = inspection.checkpoint
-    model = Model.read(checkpoint.documents, checkpoint.tensors, inspection.flags)
+    if (model := inspection.model) is None:
+        wanted = Flags.of(max_model_len=brief.slot.needs.context or DEFAULT_CONTEXT_TOKENS[False]) | inspection.flags
+        unplanned = warn(
+            "rough-estimate", "This family's sizes cannot be read, so there is no plan.", "The boot decides."
+        )
+        return Staged(_unplanned(wanted, brief.machine), "no plan", (unplanned,))
     production = _production(brief)
     default = min(model.architecture.max_length, DEFAULT_CONTEXT_TOKENS[inspection.sampling.reasons])
     wanted = Flags.of(max_model_len=brief.slot.needs.context or default) | inspection.flags
@@ -68,12 +75,20 @@ def fit(inspection: Inspection, brief: Brief) -> Staged[Fitted]:
 
 def place(checkpoint: Checkpoint, flags: Flags, brief: Brief) -> Fitted:
     """For a candidate whose flags are settled, such as the incumbent."""
-    model = Model.read(checkpoint.documents, checkpoint.tensors, flags)
+    try:
+        model = Model.read(checkpoint.documents, checkpoint.tensors, flags)
+    except BadConfigError:
+        return _unplanned(flags, brief.machine)
     return _fitted(flags, _place(model, flags, brief.machine, brief))
 
 
-def gaps(plan: Plan, figures: BootFigures) -> Iterator[Finding]:
-    for name in ("weights_gib", "available_kv_gib", "kv_tokens"):
+def _unplanned(flags: Flags, machine: Machine) -> Fitted:
+    on_cpu = CPU_FLAGS | Flags.of(kv_cache_memory_bytes=CPU_CACHE_GIB * GIB) if machine.card.is_cpu else Flags()
+    return Fitted(flags.shaping(), on_cpu | machine.flags | flags.placement(), None)
+
+
+def gaps(plan: Plan | None, figures: BootFigures) -> Iterator[Finding]:
+    for name in ("weights_gib", "available_kv_gib", "kv_tokens") if plan else ():
         predicted, logged = getattr(plan, name), getattr(figures, name)
         # The log rounds GiB to two places.
         if logged and abs(predicted - logged) > max(GAP_PERCENT / 100 * logged, 0.02):
@@ -93,6 +108,9 @@ def _production(brief: Brief) -> Machine | None:
 
 def _fitted(flags: Flags, bench: Placed) -> Fitted:
     added = bench.setup.flags.without(*flags.shaping().given)
+    # vLLM checks that every weight was loaded only for unquantised models, unless it is asked to.
+    if bench.setup.model.stored and bench.setup.release.number >= (0, 32):
+        added |= Flags.of(model_loader_extra_config='{"enable_weights_track": true}')
     return Fitted(flags.shaping(), added, bench.plan)
 
 
@@ -116,8 +134,7 @@ def _place(model: Model, flags: Flags, machine: Machine, brief: Brief) -> Placed
 
 
 def _on_cpu(setup: Setup) -> Setup:
-    """Most CPUs have no quick 16-bit arithmetic, and compiling takes longer than a smoke suite."""
-    plain = replace(setup, flags=Flags.of(dtype="float32", enforce_eager=True) | setup.flags)
+    plain = replace(setup, flags=CPU_FLAGS | setup.flags)
     cache_gib = max(CPU_CACHE_GIB, int(make_plan(plain).needed_kv_gib * 1.1) + 1)
     return replace(plain, flags=Flags.of(kv_cache_memory_bytes=cache_gib * GIB) | plain.flags)
 

@@ -1,18 +1,36 @@
 """The stages that need only metadata."""
 
-from dataclasses import dataclass
+import hashlib
+import re
+from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
 
-from dropgate.checkpoint import metadata
-from dropgate.checkpoint.checks import check_checkpoint
+from dropgate.checkpoint import config_checks, metadata
+from dropgate.checkpoint.config import BadConfigError, ModelConfig, reading_config
+from dropgate.checkpoint.file_checks import check_files
 from dropgate.checkpoint.metadata import Checkpoint
 from dropgate.checkpoint.source import Reference, Source
+from dropgate.checkpoint.tensor_checks import check_tensors
 from dropgate.engine.candidate import Sampling
+from dropgate.engine.environment import Engine
 from dropgate.engine.flags import Flags
-from dropgate.findings import Staged, hold
+from dropgate.engine.support import support_of
+from dropgate.findings import Finding, Staged, apply_waivers, block, note
+from dropgate.fit.families import FAMILIES
+from dropgate.fit.setup import Model
 from dropgate.pipeline.job import Brief
+from dropgate.pipeline.serving import choose_serving
 from dropgate.template.checks import check_template
+from dropgate.template.facts import Facts
 from dropgate.template.rendering import Order, Rendering
 from dropgate.template.sandbox import render
+from dropgate.values import fingerprint
+
+NATIVE_RENDERERS = re.compile(r"gpt_oss|deepseek_v(32|4)|kimi_k3|inkling")
+"""vLLM writes these families' prompts in Python, whatever template they ship."""
+NAMED_AS_CHAT = re.compile(r"instruct|chat|(^|[-_.])(it|sft|dpo)($|[-_.])|think", re.IGNORECASE)
+NAMED_AS_BASE = re.compile(r"[-_](base|pt)($|[-_](fp8|bf16|\d{4})$)", re.IGNORECASE)
+TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>", "<|eot|>", "<turn|>")
 
 
 @dataclass(frozen=True)
@@ -20,7 +38,11 @@ class Inspection:
     checkpoint: Checkpoint
     rendering: Rendering
     flags: Flags
+    """As asked for, with the parsers that the model needs."""
+    model: Model | None = None
+    """None when the sizes of an unknown family cannot be read."""
     chat: bool = False
+    native: bool = False
     sampling: Sampling = Sampling()  # noqa: RUF009 (it is frozen)
     trust_remote_code: bool = False
 
@@ -33,16 +55,103 @@ def resolve(reference: Reference) -> Staged[Source]:
 
 
 def inspect(source: Source, brief: Brief) -> Staged[Inspection]:
+    """Files, then config and tensors, then tokenizer and template: each only if what it rests on is sound."""
     checkpoint = metadata.read_checkpoint(source)
-    findings = list(check_checkpoint(checkpoint))
-    trusted = str(source) in brief.site.allow.remote_code
-    if "auto_map" in checkpoint.config and not trusted:
-        findings.append(hold("remote-code", "The checkpoint names code of its own.", f"Allow {source}.", halts=True))
-    rendering = Rendering()
-    if not findings:
-        template = brief.flags.text("--chat-template")
-        rendering = render(Order(folder=str(checkpoint.folder), template=template, trust_remote_code=trusted))
-        findings += check_template(rendering)
-    chat = rendering.origin is not None and not brief.base
-    inspection = Inspection(checkpoint, rendering, brief.flags, chat, trust_remote_code=trusted)
-    return Staged(inspection, f"{len(checkpoint.tensors):,} tensors", tuple(findings))
+    inspection = Inspection(checkpoint, Rendering(), brief.flags)
+    findings = check_files(checkpoint)
+    for step in (_inspect_config, _inspect_template):
+        if not any(finding.ends_run for finding in apply_waivers(findings, brief.slot.waive)):
+            try:
+                inspection, found = step(inspection, brief)
+            except BadConfigError as error:
+                found = [block("bad-config", f"The config does not describe a model: {error}.", "Restore config.json.")]
+            findings += found
+    kind = "" if not inspection.rendering.tokenizer else ", a chat model" if inspection.chat else ", a base model"
+    return Staged(inspection, f"{len(checkpoint.tensors):,} tensors{kind}", tuple(findings))
+
+
+def _config(inspection: Inspection) -> ModelConfig:
+    return ModelConfig(inspection.checkpoint.config, inspection.flags.mapping("--hf-overrides"))
+
+
+def _inspect_config(inspection: Inspection, brief: Brief) -> tuple[Inspection, list[Finding]]:
+    checkpoint, model = inspection.checkpoint, None
+    with reading_config():
+        config = _config(inspection)
+        facts = config_checks.Facts(
+            checkpoint, config, brief.flags, brief.engine, support_of(brief.engine), brief.site.allow
+        )
+        findings = config_checks.check_config(facts)
+    try:
+        model = Model.read(checkpoint.documents, checkpoint.tensors, brief.flags)
+        findings += check_tensors(model.architecture, checkpoint.tensors)
+    except BadConfigError:
+        if config.family in FAMILIES:
+            raise
+    return replace(inspection, model=model, trust_remote_code=facts.trusts_code), findings
+
+
+def _inspect_template(inspection: Inspection, brief: Brief) -> tuple[Inspection, list[Finding]]:
+    checkpoint, config = inspection.checkpoint, _config(inspection)
+    mistral = checkpoint.source.in_mistral_format
+    native = mistral or bool(NATIVE_RENDERERS.match(config.family))
+    rendering = (
+        Rendering() if mistral else render_for(checkpoint, brief.flags, brief.engine, inspection.trust_remote_code)
+    )
+    stop_ids = _stop_ids(checkpoint, config, rendering)
+    chat = _is_chat(checkpoint, rendering, brief, native=native)
+    vocabulary = inspection.model.architecture.vocabulary if inspection.model else None
+    findings = check_template(Facts(rendering, brief.slot.needs.tools, stop_ids, vocabulary), chat=chat and not native)
+    if native and chat:
+        findings.append(
+            note("native-renderer", "vLLM writes this family's prompts itself; the live probes judge them.")
+        )
+    inspection = replace(inspection, rendering=rendering, chat=chat, native=native)
+    if not chat or any(finding.ends_run for finding in apply_waivers(findings, brief.slot.waive)):
+        return inspection, findings + ([] if chat else _base_findings(brief))
+    flags, sampling, found = choose_serving(checkpoint, config.family, rendering, brief)
+    return replace(inspection, flags=flags, sampling=sampling), findings + found
+
+
+def render_for(checkpoint: Checkpoint, flags: Flags, engine: Engine, trust_remote_code: bool) -> Rendering:
+    support = support_of(engine)
+    order = Order.from_flags(
+        flags,
+        folder=str(checkpoint.folder),
+        trust_remote_code=trust_remote_code,
+        obeys_tokenizer_class=bool(support and support.obeys_tokenizer_class),
+    )
+    names = checkpoint.source.metadata_files()
+    digest = fingerprint({name: hashlib.sha256((checkpoint.folder / name).read_bytes()).hexdigest() for name in names})
+    return render(order, digest)
+
+
+def _stop_ids(checkpoint: Checkpoint, config: ModelConfig, rendering: Rendering) -> frozenset[int]:
+    """The tokenizer's EOS, and those of generation_config.json; config.json counts only when that file is absent."""
+    fallback = {"eos_token_id": config.raw.get("eos_token_id", config.text.get("eos_token_id"))}
+    declared = checkpoint.documents.get("generation_config.json", fallback).get("eos_token_id")
+    ids = [
+        *(declared if isinstance(declared, list) else [declared]),
+        rendering.tokenizer and rendering.tokenizer.eos_id,
+    ]
+    return frozenset(number for number in ids if isinstance(number, int))
+
+
+def _is_chat(checkpoint: Checkpoint, rendering: Rendering, brief: Brief, *, native: bool) -> bool:
+    """With no template, it is a chat model that lost it if its name or its EOS says so."""
+    name, needs = PurePosixPath(checkpoint.source.name).name, brief.slot.needs
+    if brief.base or (NAMED_AS_BASE.search(name) and checkpoint.source.commit and "--chat-template" not in brief.flags):
+        return False
+    if rendering.origin or rendering.runaway or native or needs.chats:
+        return True
+    tokenizer = rendering.tokenizer
+    ends_turns = tokenizer is not None and any(
+        tokenizer.added.get(token, -1) == tokenizer.eos_id for token in TURN_ENDS
+    )
+    return ends_turns or NAMED_AS_CHAT.search(name) is not None
+
+
+def _base_findings(brief: Brief) -> list[Finding]:
+    if brief.slot.needs.chats:
+        return [block("base-model", f"It is a base model, and slot {brief.slot_name} needs one that chats.")]
+    return [note("base-model", "It is judged as a base model, and prompted with plain text.")]

@@ -38,8 +38,12 @@ class Job:
     command: str
 
 
-def plan_brief(slot: str | None = None, vllm_args: Sequence[str] = (), *, base: bool = False) -> Brief:
+def plan_brief(
+    slot: str | None = None, vllm_args: Sequence[str] = (), *, base: bool = False, slot_optional: bool = False
+) -> Brief:
     site = load_site()
+    if slot is None and slot_optional and len(site.slots) > 1:
+        site = site.model_copy(update={"slots": {"default": Slot()} | site.slots})
     name = site.slot_name(slot)
     machine = this_machine(site)
     engine = choose_engine(site.slots[name].engine, on_cpu=machine.card.is_cpu)

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from dropgate.engine.bench import Bench
 from dropgate.engine.log import BootFigures
-from dropgate.engine.probes import PROBES_FORMAT, Subject, run_probes
+from dropgate.engine.probes import PROBES_FORMAT, run_probes
 from dropgate.engine.server import Launch
+from dropgate.engine.subject import Subject
 from dropgate.evaluation import items
 from dropgate.evaluation.runner import Tally
 from dropgate.evaluation.session import answer, item_results
@@ -51,11 +52,10 @@ def boot(
     gate = Gate(workload.rules, baseline, strictness=slot.policy.gate, seed=workload.seed)
     tally = Tally(workload, gate, evidence.replies())
     boot_note = f"boot {fingerprint(launch.placement.given)}"
-    probes_note = f"probes {fingerprint(PROBES_FORMAT, slot.needs.model_dump())}"
+    probes_note = f"probes {fingerprint(PROBES_FORMAT, slot.needs.model_dump(), sorted(slot.waive))}"
+    subject = Subject(launch.candidate, inspection.rendering, slot.needs, inspection.native, frozenset(slot.waive))
     booted, probed = _recall(evidence, boot_note), _recall(evidence, probes_note)
-    trial = Trial(
-        launch, Subject(launch.candidate, inspection.rendering), evidence, tally, baseline, probes_note, probed
-    )
+    trial = Trial(launch, subject, evidence, tally, baseline, probes_note, probed)
     record = {"evidence": evidence.key}
     refused = probed and any(finding.ends_run for finding in apply_waivers(probed.findings, slot.waive))
     if (booted and booted.findings) or (probed and (refused or gate.settled)):
@@ -76,7 +76,9 @@ def probe(trial: Trial, bench: Bench) -> Staged[None]:
         return Staged(None, STORED, trial.probed.findings)
     findings = bench.use(lambda client: run_probes(client, trial.subject))
     trial.evidence.keep_note(trial.probes_note, Seen(findings=findings).model_dump_json())
-    return Staged(None, "the live engine was questioned", findings)
+    return Staged(
+        None, "prompts, replies and streaming" if trial.launch.candidate.chat else "log-probabilities", findings
+    )
 
 
 def evaluate(job: Job, trial: Trial, bench: Bench) -> Staged[None]:

@@ -1,9 +1,10 @@
 """What goes into the sandbox and what comes out."""
 
-from typing import Any
+from typing import Any, Self
 
 from pydantic import Field
 
+from dropgate.engine.flags import Flags
 from dropgate.template.feed import ContentFormat
 from dropgate.values import Frozen
 
@@ -16,6 +17,18 @@ class Order(Frozen):
     variables: dict[str, Any] = Field(default_factory=dict)
     content_format: ContentFormat | None = None
     trust_remote_code: bool = False
+    obeys_tokenizer_class: bool = False
+    """Load the tokenizer as the engine's older transformers would."""
+
+    @classmethod
+    def from_flags(cls, flags: Flags, **others: Any) -> Self:
+        forced = flags.text("--chat-template-content-format")
+        return cls(
+            template=flags.text("--chat-template"),
+            variables=flags.mapping("--default-chat-template-kwargs"),
+            content_format="string" if forced == "string" else "openai" if forced == "openai" else None,
+            **others,
+        )
 
 
 class Render(Frozen):
@@ -57,3 +70,4 @@ class Rendering(Frozen):
     disagreeing_copies: dict[str, str] = Field(default_factory=dict)
     """Other copies of the template, each with a prompt that it renders differently."""
     reads_clock: bool = False
+    tools_only: bool = False

@@ -1,10 +1,12 @@
 """Loads a checkpoint's tokenizer as vLLM would, and notes how it behaves. Runs inside the sandbox."""
 
 import re
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
-from dropgate.template.rendering import TokenizerFacts
+from dropgate.template.rendering import Order, TokenizerFacts
 
 SAMPLES = (
     "Hello world, this is a plain test",
@@ -15,10 +17,15 @@ SAMPLES = (
 MARKER = re.compile(r"<[|\uff5c][^<>\s]{1,40}>|<[^<>\s]{1,40}[|\uff5c]>|</?\w+_\w+>|</?s>|<[be]os>|\[/?[A-Z_]{3,30}\]")
 
 
-def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
-    from transformers import AutoTokenizer
+def load_tokenizer(order: Order) -> Any:
+    from transformers import AutoTokenizer, TokenizersBackend
 
-    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, local_files_only=True)
+    unrepaired = mock.patch.object(TokenizersBackend, "_tokenizer_json_has_byte_level", return_value=False, create=True)
+    with unrepaired if order.obeys_tokenizer_class else nullcontext():
+        options = {"trust_remote_code": order.trust_remote_code, "local_files_only": True}
+        tokenizer = AutoTokenizer.from_pretrained(order.folder, **options)
+    for text in SAMPLES:  # A class that does not suit the vocabulary may load, and fail only now.
+        tokenizer.decode(tokenizer.encode(text))
     # With its files missing, transformers builds an empty tokenizer and says nothing.
     if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 8:
         raise ValueError("it has no vocabulary; tokenizer.json is missing or empty")

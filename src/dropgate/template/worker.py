@@ -5,6 +5,7 @@ import resource
 import signal
 import sys
 import time
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -84,7 +85,7 @@ class Renderer:
 def _copies(order: Order, tokenizer: Any) -> dict[str, str | dict[str, str]]:
     """Every copy of the template, the one that vLLM prefers first."""
     if order.template is not None or order.folder is None:
-        return {"--chat-template": order.template or ""}
+        return {"--chat-template": order.template or " "}
     folder = Path(order.folder)
     found: dict[str, Any] = {}
     if any(folder.glob("*processor_config.json")):
@@ -116,6 +117,12 @@ def _render_all(order: Order, tokenizer: Any) -> Rendering:
     for_tools = _pick(next((c for name, c in copies.items() if name != "chat_template.json"), None), tools=True)
     renderer = Renderer(order, tokenizer)
     renders = {name: renderer.render(for_tools if c.tools else plain, c) for name, c in CONVERSATIONS.items()}
+    tools_only = order.folder is None and bool(renders["user"].error) and not renders["tools"].error
+    if tools_only:  # A `tool_use` template on its own: judge it on the requests that it would get.
+        tools = CONVERSATIONS["tools"].tools
+        renders = {
+            name: renderer.render(plain, replace(c, tools=c.tools or tools)) for name, c in CONVERSATIONS.items()
+        }
     disagreeing: dict[str, str] = {}
     for other in list(copies)[1:]:
         for name in ("user", "system and follow-up", "tool result"):
@@ -133,15 +140,16 @@ def _render_all(order: Order, tokenizer: Any) -> Rendering:
         content_format=renderer.format_of(plain or ""),
         renders=renders,
         disagreeing_copies=disagreeing,
-        reads_clock=any(render.text != renders[name].text for name, render in another_day.items()),
+        tools_only=tools_only,
+        reads_clock=not tools_only and any(render.text != renders[name].text for name, render in another_day.items()),
     )
 
 
-def _limit_resources() -> None:
-    def out_of_time(*_: object) -> None:
-        raise Runaway(f"it took more than {RENDER_CPU_S} s of CPU time on one short conversation")
+def _out_of_time(*_: object) -> None:
+    raise Runaway(f"it took more than {RENDER_CPU_S} s of CPU time on one short conversation")
 
-    signal.signal(signal.SIGPROF, out_of_time)
+
+def _limit_resources() -> None:
     wanted = {
         resource.RLIMIT_CORE: 0,
         resource.RLIMIT_CPU: int(time.process_time()) + TOTAL_CPU_S,
@@ -154,9 +162,10 @@ def _limit_resources() -> None:
 
 def fulfil(order: Order, *, limited: bool = False) -> Rendering:
     try:
-        tokenizer = load_tokenizer(Path(order.folder), order.trust_remote_code) if order.folder else None
+        tokenizer = load_tokenizer(order) if order.folder else None
     except Exception as error:
         return Rendering(tokenizer_error=f"{type(error).__name__}: {' '.join(str(error).split())[:400]}")
+    signal.signal(signal.SIGPROF, _out_of_time)
     if limited:
         _limit_resources()
     try:

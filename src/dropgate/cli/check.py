@@ -1,0 +1,82 @@
+"""`dropgate check`."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from dropgate.cli.options import AsJson, Base, SlotName, Verbose, VllmArgs
+from dropgate.cli.terminal import command
+from dropgate.cli.views import findings_view, verdict_line
+from dropgate.errors import InputError
+from dropgate.findings import Finding, Verdict, apply_waivers, note, verdict_of, worst_first
+
+if TYPE_CHECKING:
+    from dropgate.pipeline.job import Brief
+
+
+def check(
+    model: Annotated[str | None, typer.Argument(help="As for triage. Leave it out to judge a template alone.")] = None,
+    template: Annotated[
+        Path | None, typer.Option(help="A Jinja file. With MODEL, it replaces the model's own.")
+    ] = None,
+    tools: Annotated[bool, typer.Option("--tools", help="Tool calling is needed, so its faults block.")] = False,
+    pull: Annotated[bool, typer.Option("--pull", help="Download a hub model's weights, to scan them too.")] = False,
+    slot: SlotName = None,
+    vllm_arg: VllmArgs = None,
+    base: Base = False,
+    as_json: AsJson = False,
+    verbose: Verbose = False,
+) -> None:
+    """Run every check that needs no engine, on a checkpoint or on a chat template alone."""
+    with command(as_json=as_json, verbose=verbose) as terminal:
+        from dropgate.config.files import read_text
+        from dropgate.engine.flags import Flags
+        from dropgate.pipeline.job import plan_brief
+
+        if model is None and template is None:
+            raise InputError("There is nothing to check.", "Name a MODEL, or a file with --template.")
+        brief = plan_brief(slot, vllm_arg or (), base=base, slot_optional=True)
+        needs = brief.slot.needs.model_copy(update={"tools": tools or brief.slot.needs.tools})
+        own = Flags.of(chat_template=read_text(template) if template else None)
+        brief = replace(brief, slot=brief.slot.model_copy(update={"needs": needs}), flags=brief.flags | own)
+        terminal.stage_began("checking")
+        findings = apply_waivers(_checkpoint(model, brief, pull) if model else _template(brief), brief.slot.waive)
+        verdict = verdict_of(findings)
+        reason = (
+            "Nothing that shows without an engine is wrong."
+            if verdict is Verdict.PASS
+            else worst_first(findings)[0].message
+        )
+        data = {"verdict": verdict, "findings": [finding.model_dump(mode="json") for finding in findings]}
+        terminal.answer(data, *findings_view(findings), verdict_line(verdict, reason), code=verdict.exit_code)
+
+
+def _template(brief: "Brief") -> list[Finding]:
+    from dropgate.template.checks import check_template
+    from dropgate.template.facts import Facts
+    from dropgate.template.rendering import Order
+    from dropgate.template.sandbox import render
+
+    return check_template(Facts(render(Order.from_flags(brief.flags)), brief.slot.needs.tools))
+
+
+def _checkpoint(model: str, brief: "Brief", pull: bool) -> list[Finding]:
+    from dropgate.checkpoint.source import parse_reference
+    from dropgate.pipeline.inspection import inspect, resolve
+
+    staged = inspect(resolve(parse_reference(model)).value, brief)
+    checkpoint, findings = staged.value.checkpoint, list(staged.findings)
+    if any(finding.ends_run for finding in apply_waivers(findings, brief.slot.waive)):
+        return findings
+    if not pull and not all((checkpoint.folder / shard.name).exists() for shard in checkpoint.shards):
+        return [
+            *findings,
+            note("weights-not-scanned", "The weights are not on this machine.", "Pass --pull to scan them."),
+        ]
+    from dropgate.checkpoint import pull as pulling
+    from dropgate.checkpoint.scan import scan
+
+    pulling.pull(checkpoint)
+    return [*findings, *scan(checkpoint).findings]

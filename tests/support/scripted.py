@@ -1,0 +1,61 @@
+"""A real Llama whose weights are a script: each token alone decides the next. Real vLLM and its parsers serve it.
+
+The template ends the prompt with a cue, chosen by the request and by the variable `mode`, which starts one chain.
+"""
+
+from itertools import pairwise
+
+import numpy as np
+from tokenizers import AddedToken, Tokenizer
+
+from tests.support.templates import PROMPT, TOOLS
+from tests.support.tiny import CONFIG, Tiny, llama_shapes, tokenizer_json
+
+END = "<|im_end|>"
+CALL = '<tool_call>{"name": "get_weather", "arguments": {"city": "Paris"}}</tool_call>'
+CHAINS = {
+    "chat": ["<think>", "Question: is it 5? No.", "</think>", "It is 4.", " Question: more?", END],
+    "call": ["<cue-call>", f"I will ask.</think>{CALL}", END],
+    "result": ["<cue-result>", "It answered.</think>It is 17 degrees.", END],
+    "runs on": ["<cue-runs-on>", "Hm.</think>Well,"],
+    "ponders": ["<cue-ponders>", "Let me think:"],
+    "loops": ["<cue-loops>", "!!", "!!"],
+    "empty": ["<cue-empty>", "Nothing to say.</think>", END],
+    "marker": ["<cue-marker>", "Ok.</think>Hello<|im_start|>user", END],
+    "tags": ["<cue-tags>", "One.</think>Two.</think>Three.", END],
+    "call runs on": ["<cue-call-runs-on>", f"I ask.</think>{CALL} and"],
+    "bad call": ["<cue-bad-call>", "I try.</think><tool_call>get_weather(Paris)</tool_call>", END],
+    "forgets": ["<cue-forgets>", "I forgot.</think>It is sunny.", END],
+}
+"""A chain that does not end goes on with random bytes."""
+POISON = "<poison>"
+CUES = "{" + ", ".join(f"'{mode}': '{chain[0]}'" for mode, chain in CHAINS.items()) + "}"
+TEMPLATE = TOOLS.replace(
+    PROMPT,
+    "{% if add_generation_prompt %}<|im_start|>assistant\n"
+    "{% set usual = 'result' if messages[-1].role == 'tool' else 'call' if tools else 'chat' %}"
+    "{% set chosen = usual if mode is undefined or (mode == 'forgets' and usual == 'call') else mode %}"
+    "{{ " + CUES + "[chosen] }}{% endif %}",
+)
+
+
+def scripted_model(folder):
+    model, tokenizer = Tiny(folder), Tokenizer.from_str(tokenizer_json())
+    plain = tokenizer.get_vocab_size()
+    words = list(dict.fromkeys([*(word for chain in CHAINS.values() for word in chain if word != END), POISON]))
+    tokenizer.add_tokens([AddedToken(word, normalized=False) for word in words])
+    config = CONFIG | {"vocab_size": tokenizer.get_vocab_size(), "torch_dtype": "float32"}
+    weights = {name: np.full(shape, float("norm" in name), np.float32) for name, shape in llama_shapes(config).items()}
+    embedding, head = weights["model.embed_tokens.weight"], weights["lm_head.weight"]
+    steps = {pair for chain in CHAINS.values() for pair in pairwise(chain)}
+    embedding[:, 0] = 1
+    head[:5, 0] = head[plain:, 0] = -5
+    for dimension, (word, following) in enumerate(sorted(steps), start=1):
+        embedding[tokenizer.token_to_id(word)] = np.eye(config["hidden_size"])[dimension]
+        head[tokenizer.token_to_id(following), dimension] = 5
+    embedding[tokenizer.token_to_id(POISON)] = np.nan
+    model.save(weights)
+    model.edit("config.json", **config)
+    model.write("tokenizer.json", tokenizer.to_str())
+    model.edit("tokenizer_config.json", chat_template=TEMPLATE)
+    return model
