@@ -6,9 +6,11 @@ import sys
 
 import pytest
 
+from dropgate.checkpoint.metadata import read_checkpoint, resolve
+from dropgate.checkpoint.source import parse_reference
 from dropgate.engine.log import BootFigures
 from dropgate.fit.setup import Model
-from dropgate.pipeline.fitting import fit, gaps
+from dropgate.pipeline.fitting import fit, gaps, with_room_to_score
 from dropgate.pipeline.inspection import Inspection
 from dropgate.pipeline.job import plan_brief
 from dropgate.template.rendering import Rendering
@@ -89,6 +91,17 @@ def test_a_gap_over_5_percent_is_a_finding(fitted):
     plan = fitted("vllm_args: -q fp8").value.plan
     assert not list(gaps(plan, BootFigures(weights_gib=plan.weights_gib * 1.04, kv_tokens=plan.kv_tokens)))
     assert codes(gaps(plan, BootFigures(available_kv_gib=plan.available_kv_gib * 0.9))) == {"fit-gap"}
+
+
+def test_long_likelihood_texts_get_batches_whose_logits_fit_beside_vllm(fitted, tmp_path):
+    value, checkpoint = (
+        fitted("vllm_args: -q fp8").value,
+        read_checkpoint(resolve(parse_reference(str(tmp_path / "70b")))),
+    )
+    assert with_room_to_score(value, checkpoint, plan_brief(), 500) == value
+    guarded = with_room_to_score(value, checkpoint, plan_brief(), 8000)
+    tokens = guarded.placement.count("--max-num-batched-tokens")
+    assert (guarded.flags, tokens * 128256 * 12 / 2**30 < 0.08 * 94.97) == (value.flags, True)
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from dropgate.gate.explain import explain
+from dropgate.gate.explain import explain, slid_below_best
 from dropgate.gate.paired import Z, interval, p_value_of_drop
 from dropgate.gate.task import Rule, Score, TaskResult, judge_task
 from tests.support.command import codes
@@ -56,6 +56,14 @@ def test_a_task_that_does_not_block_only_warns():
 def test_the_better_policy_wants_a_significant_gain():
     assert codes(explain([judge(900, 100, 105, 214)], "better")) == {"no-gain"}
     assert not codes(explain([judge(900, 70, 130, 219)], "better"))
+
+
+def test_a_chain_of_promotions_that_slid_past_the_margin_is_warned_of():
+    result = judge(980, 15, 0, 5)
+    assert not list(slid_below_best([result], {1: {result.identity: 0.995}, 2: {"another/task": 1.0}}))
+    result = judge(960, 15, 0, 25)
+    (finding,) = slid_below_best([result], {1: {result.identity: 0.99}, 2: {result.identity: 0.975}})
+    assert "3.0 points worse than the slot's best, version 1" in finding.message
 
 
 def test_replies_cut_while_reasoning_outrank_a_fail():

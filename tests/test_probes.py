@@ -9,6 +9,7 @@ import numpy as np
 import psutil
 import pytest
 
+from dropgate import InfrastructureError
 from dropgate.engine import prompt_probes, reply_probes, skill_probes
 from dropgate.engine.bench import Bench
 from dropgate.engine.client import Client
@@ -16,6 +17,11 @@ from dropgate.engine.environment import installed_packages
 from dropgate.engine.probes import run_probes
 from dropgate.engine.subject import Subject
 from dropgate.engine.support import read_support, support_of
+from dropgate.evaluation.asking import Asker
+from dropgate.evaluation.requests import Request
+from dropgate.evaluation.suite import Suite
+from dropgate.evaluation.workload import build_workload
+from dropgate.template.conversations import user
 from tests.support.checking import serious
 from tests.support.real import staged
 from tests.support.scripted import POISON, scripted_model
@@ -135,6 +141,36 @@ def test_prompts_that_vllm_writes_itself_are_searched_for_every_turn(live):
 
     assert probe(live, prompt_probes.served_prompts, native=True) == set()
     assert probe(live, prompt_probes.served_prompts, Forgetful, native=True) == {"block turn-dropped"}
+
+
+def answered(live, request):
+    bench, subject = live
+    return bench.use(lambda client: Asker(client, subject.candidate, 0).ask(request))
+
+
+def test_thinking_is_not_graded_and_stop_strings_fire_only_in_the_answer(live):
+    options = {"until": ["Question:"], "do_sample": False, "max_gen_toks": 8}
+    reply = answered(live, Request("generate_until", messages=(user("2 + 2?"),), options=options))
+    assert (reply.text, reply.cut) == ("It is 4. ", "")
+
+
+def test_the_budget_shrinks_to_the_room_left_and_a_prompt_is_never_cut(live):
+    options = {"until": [], "do_sample": False, "max_gen_toks": 8}
+    assert answered(live, Request("generate_until", messages=(user("#" * 2010),), options=options)).text.startswith(
+        "It is 4."
+    )
+    with pytest.raises(InfrastructureError, match="never cut"):
+        answered(live, Request("generate_until", messages=(user("#" * 2100),), options=options))
+
+
+def test_the_tool_task_scores_the_calls_that_vllm_parses(live):
+    suite = Suite.model_validate({"tasks": [{"name": "tool_calling", "items": 1}]})
+    task = build_workload(suite, chat=True, context_tokens=2048).tasks["tool_calling"]
+    reply = answered(live, task.items[0].requests[0])
+    score = task.items[0].harness_task.process_results
+    assert score({"tool": "get_weather", "arguments": '{"city": "paris"}'}, [reply.text]) == {"acc": 1}
+    assert score({"tool": "get_weather", "arguments": '{"city": "Oslo"}'}, [reply.text]) == {"acc": 0}
+    assert score({"tool": "", "arguments": "{}"}, [reply.text]) == {"acc": 0}
 
 
 def test_nan_in_the_output_is_the_models_fault(live):

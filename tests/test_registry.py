@@ -53,6 +53,7 @@ def test_a_version_records_the_exact_candidate_and_is_made_once():
     assert promote(registry, delivered(passed("once", "a/two", incumbent_version=1))).record["version"] == 2
     assert promote(registry, delivered(passed("once", "a/one", incumbent_version=2))).record["version"] == 1
     assert registry.incumbent("once").model == "a/one"
+    assert registry.scores("once") == {version: {first.tasks[0].identity: 0.5} for version in (1, 2)}
 
 
 def test_a_pass_against_a_replaced_incumbent_moves_nothing():

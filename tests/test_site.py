@@ -1,6 +1,6 @@
 import pytest
 
-from dropgate import InputError
+from dropgate import InputError, paths
 from dropgate.config.site import load_site
 from dropgate.config.units import parse_count
 from dropgate.pipeline.job import plan_job
@@ -43,6 +43,8 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(home, site, saved):
     ("old", "new", "message"),
     [
         ("needs", "neesd", r"line 6: slots.chat: unknown key 'neesd'. Did you mean needs\?"),
+        ("role: production", "role: ", "line 2: .*'role' has no value"),
+        (CLEAN, "\n", "is empty"),
         ("32000", "long", "line 6: .*'long' is not a whole number"),
         ("role: production", "role: prod", "line 2: .*'bench', 'production' or 'sandbox'"),
         ("host: prod", "host: prdo", "unknown host 'prdo'"),
@@ -66,6 +68,11 @@ def test_a_mistake_is_named_with_its_line(site, old, new, message):
 @pytest.mark.parametrize(("text", "count"), [("32k", 32000), ("32K", 32768), ("1.5k", 1500), ("1M", 2**20), (7, 7)])
 def test_counts_mean_what_they_mean_to_vllm(text, count):
     assert parse_count(text) == count
+
+
+def test_the_example_site_is_valid(monkeypatch):
+    monkeypatch.setenv("DROPGATE_SITE", str(paths.bundled("configs", "site.example.yaml")))
+    assert plan_job("a/b").suite_name == "standard"
 
 
 def test_only_the_slots_own_suite_promotes(tmp_path, site, monkeypatch):

@@ -13,9 +13,13 @@ import mlflow
 import psutil
 import pytest
 
+from dropgate.engine.bench import Bench
+from dropgate.gate.task import mean_score
+from dropgate.pipeline.baseline import baseline
 from dropgate.processes import free_port
+from dropgate.registry.store import Registry
 from tests.support.command import ROOT, all_gone, codes, descendants, run, run_json, start, wait_for
-from tests.support.real import SMALL, add_noise, copy_of
+from tests.support.real import SMALL, add_noise, copy_of, staged
 from tests.support.tiny import hollow_llama_70b
 
 pytestmark = pytest.mark.slow
@@ -84,7 +88,7 @@ def test_mlflow_holds_the_whole_record(first, client):
     assert {"verdict": "pass", "stage": "promote", "promoted": "true"}.items() <= data.tags.items()
     assert {"commit", "digest", "engine", "flags", "gpu"} <= data.params.keys()
     assert all(data.metrics[f"score/{task['name']}"] == task["score"] for task in first["tasks"])
-    assert data.metrics["vllm/kv_tokens"] > 0
+    assert data.metrics["vllm/kv_tokens"] == data.metrics["predicted/kv_tokens"] > 0
     assert {"findings.json", "items.jsonl", "engine.log"} <= {
         file.path for file in client.list_artifacts(first["run_id"])
     }
@@ -109,11 +113,36 @@ def test_status_lists_the_slot_and_the_verdicts(first):
     assert first["run_id"] in [recent["run_id"] for recent in status["recent"]]
 
 
+def test_another_host_takes_the_baseline_from_mlflow_and_evaluates_it_again_for_a_new_suite(
+    first, home, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{home}/mlflow.db")
+    monkeypatch.setenv("DROPGATE_HOME", str(tmp_path / "elsewhere"))
+    (tmp_path / "new.yaml").write_text(
+        "tasks: [{name: smoke_arithmetic, config: {dataset_kwargs: {items: 60, seed: 1}}}]"
+    )
+
+    def baseline_for(suite):
+        job, inspection, workload, launch = staged(SMALL, suite=suite, vllm_args=["--seed=1"])
+        with Bench(tmp_path) as bench:
+            return baseline(job, inspection, launch, workload, Registry(), bench).value.scores
+
+    fetched = baseline_for("smoke")
+    assert {name: mean_score(scores) for name, scores in fetched.items()} == {
+        t["name"]: t["score"] for t in first["tasks"]
+    }
+    assert not (tmp_path / "baseline_engine.log").exists()
+    again = baseline_for(str(tmp_path / "new.yaml"))["smoke_arithmetic"]
+    assert (len(again), again[:48]) == (60, fetched["smoke_arithmetic"])
+    assert (tmp_path / "baseline_engine.log").read_text().count("POST /v1/chat/completions") == 12
+
+
 def test_damaged_but_finite_weights_fail_on_the_live_engine(first, client, home, tmp_path):
     damaged = add_noise(copy_of(SMALL, tmp_path / "damaged"), 0.3)
     answer = run_json("triage", damaged, code=1, env={"HF_TOKEN": TOKEN})
     assert (answer["verdict"], answer["promoted"]) == ("fail", False)
     assert answer["stage"] in ("probe", "evaluate")
+    assert sum(task["items_used"] for task in answer["tasks"]) < 100
     assert in_production(client) == 1
     state, tasks = last_flow_run(home)
     assert (state, set(tasks.values())) == ("COMPLETED", {1})
@@ -217,5 +246,9 @@ def test_after_kill_9_the_same_command_resumes_and_replaces_the_incumbent(first,
     assert f"({kept} from stored evidence)" in summary
     assert (answer["promoted"], answer["incumbent_version"], in_production(client)) == (True, 1, 2)
     assert all(task["interval"][0] < task["difference"] < task["interval"][1] for task in answer["tasks"])
+    compared = run_json("compare", first["run_id"], answer["run_id"], code=0)
+    assert [task["difference"] for task in compared["tasks"]] == pytest.approx(
+        [t["difference"] for t in answer["tasks"]], abs=1e-6
+    )
     killed = run_json("status", code=0)["recent"][1]
     assert (killed["verdict"], killed["stage"]) == ("error", "evaluate")

@@ -41,4 +41,4 @@ def staged(model, **options):
     fitted = fitting.fit(inspected, job.brief).value
     workload = preparation.prepare(job, inspected, fitted).value
     preparation.pull(inspected)
-    return job, inspected, workload, preparation.scan(job, inspected, fitted).value
+    return job, inspected, workload, preparation.scan(job, inspected, fitted, workload).value

@@ -4,7 +4,7 @@ import os
 
 import typer
 
-from dropgate.cli import check, doctor, planning, records, triage
+from dropgate.cli import check, compare, doctor, planning, records, triage
 from dropgate.processes import NO_TELEMETRY
 
 app = typer.Typer(
@@ -23,6 +23,7 @@ app.command(
     context_settings=planning.TAKES_VLLM_FLAGS,
     epilog="Example: dropgate size ./Llama-3.3-70B --max-model-len 32k --concurrency 16",
 )(planning.size)
+app.command(epilog="Example: dropgate compare results/old results/new --margin 2")(compare.compare)
 app.command()(doctor.doctor)
 app.command()(records.status)
 app.command()(records.ui)

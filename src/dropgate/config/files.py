@@ -3,9 +3,10 @@
 import codecs
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TextIO, TypeVar
 
 import yaml
 from pydantic import BaseModel, ValidationError, model_validator
@@ -30,21 +31,24 @@ def _plain(key: object) -> str:
 
 
 class Section(Frozen):
-    """A mapping in a file. Keys may come in any letter case, and a key with no value keeps its default."""
+    """A mapping in a file. Keys may come in any letter case. An empty section is fine; an empty value is a slip."""
 
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return {} if data is None else data
-        names = [field.alias or name for name, field in cls.model_fields.items()]
+        names = list(cls.model_fields)
         cleaned: dict[str, Any] = {}
         for key, value in data.items():
             if _plain(key) not in names:
                 raise _BadKeyError(str(key), f"unknown key {key!r}. {suggest(_plain(key), names)}")
             if _plain(key) in cleaned:
                 raise _BadKeyError(str(key), f"{key!r} is given twice")
-            cleaned[_plain(key)] = value
+            default = cls.model_fields[_plain(key)].get_default(call_default_factory=True)
+            if value is None and not isinstance(default, dict | tuple | BaseModel):
+                raise _BadKeyError(str(key), f"{key!r} has no value; give one or remove the key")
+            cleaned[_plain(key)] = 1 if (key, value) == ("format", "1") else value
         return {key: value for key, value in cleaned.items() if value is not None}
 
 
@@ -64,11 +68,29 @@ def read_text(path: Path, *, limit_bytes: int = MAX_CONFIG_BYTES) -> str:
     if len(data) > limit_bytes:
         raise InputError(f"{path} is larger than the limit of {limit_bytes // MIB} MiB.")
     try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = data.decode(_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: this is not UTF-8 text.", "Save the file as UTF-8.") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """As `read_text`, for a file that is read a line at a time."""
+    try:
+        with path.open("rb") as start:
+            encoding = _encoding(start.read(2))
+        with path.open(encoding=encoding) as file:
+            yield file
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text.", "Save the file as UTF-8.") from None
+
+
+def _encoding(start: bytes) -> str:
+    return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
 
 
 def load_yaml(path: Path, model: type[M]) -> M:
@@ -96,7 +118,9 @@ class _Document:
         self._lines: dict[tuple[str, ...], int] = {}
         self._nodes = 0
         try:
-            root = yaml.compose(read_text(path), Loader=yaml.SafeLoader)
+            if not (text := read_text(path)).strip():
+                raise InputError(f"{path} is empty.", "Write it again, or remove it.")
+            root = yaml.compose(text, Loader=yaml.SafeLoader)
             self.data = (self._build(root, ()) if root else None) or {}
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1

@@ -151,6 +151,8 @@ class Allow(Section):
     licences: tuple[str, ...] = ()
     """The hub's ids, such as apache-2.0. With none listed, any is allowed."""
     gated: bool = True
+    generated_code: bool = False
+    """Suites may run code that a model wrote, in a sandbox."""
 
     @field_validator("remote_code")
     @classmethod

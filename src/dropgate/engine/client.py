@@ -94,7 +94,7 @@ class Client:
         return Completion(
             text=message.get("content") or "",
             reasoning=message.get("reasoning") or message.get("reasoning_content") or "",
-            finish_reason=_finish_reason(choice),
+            finish_reason=choice["finish_reason"],
             tool_calls=tuple(
                 ToolCall(id=call["id"], name=call["function"]["name"], arguments=call["function"]["arguments"])
                 for call in message.get("tool_calls") or ()
@@ -112,7 +112,7 @@ class Client:
             raise RequestRefusedError(f"vLLM broke off a streamed reply: {body[-300:]}", 500)
         return Completion(
             text="".join(choice["delta"].get("content") or "" for choice in choices),
-            finish_reason=_finish_reason(choices[-1]),
+            finish_reason=str(choices[-1].get("finish_reason")),
             ids=tuple(token for choice in choices for token in choice.get("token_ids") or ()),
         )
 
@@ -120,7 +120,7 @@ class Client:
         answer = await self._post("/v1/completions", {"prompt": prompt, **options})
         choice = answer["choices"][0]
         tokens = answer["usage"]["completion_tokens"]
-        return Completion(text=choice["text"], finish_reason=_finish_reason(choice), tokens=tokens)
+        return Completion(text=choice["text"], finish_reason=choice["finish_reason"], tokens=tokens)
 
     async def logprobs(self, ids: Sequence[int]) -> list[tuple[float, bool]]:
         """For each token after the first: its log-probability, and whether it was the likeliest."""
@@ -159,7 +159,7 @@ class Client:
             if response.status != 200:
                 raise RequestRefusedError(f"vLLM answered HTTP {response.status}: {_reason(text)}", response.status)
             self._last_progress = time.monotonic()
-            return text if raw else json.loads(text)
+            return text if raw else _finished(json.loads(text))
 
         pending = asyncio.ensure_future(exchange())
         try:
@@ -182,11 +182,13 @@ class Client:
             raise EngineLostError(f"The engine processed no token for {STALL_S:.0f} s.")
 
 
-def _finish_reason(choice: Json) -> str:
-    reason = str(choice.get("finish_reason"))
-    if reason in ("abort", "error"):
-        raise RequestRefusedError(f"vLLM ended a request with the reason {reason!r}.", 500)
-    return reason
+def _finished(answer: Any) -> Any:
+    """An engine that is shutting down answers 200, with a reply that it gave up on."""
+    if ended := next(
+        (c["finish_reason"] for c in answer.get("choices", ()) if c["finish_reason"] in ("abort", "error")), None
+    ):
+        raise RequestRefusedError(f"vLLM ended a request with the reason {ended!r}.", 500)
+    return answer
 
 
 def _reason(body: str) -> str:

@@ -8,7 +8,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from dropgate.engine.candidate import Candidate
 from dropgate.engine.client import Client, Completion
 from dropgate.engine.replies import is_degenerate, split_thinking
-from dropgate.errors import InputError, RequestRefusedError
+from dropgate.errors import InfrastructureError, RequestRefusedError
 from dropgate.evaluation.requests import Reply, Request
 
 SERVER_STOP_STRINGS = 4
@@ -86,8 +86,8 @@ class Asker:
             raise RequestRefusedError("vLLM returned a log-probability that is not a number.", 422)
         return Reply(logprob=total, greedy=all(likeliest for _, likeliest in scored))
 
-    def _too_long(self, tokens: int) -> InputError:
-        return InputError(
+    def _too_long(self, tokens: int) -> InfrastructureError:
+        return InfrastructureError(
             f"An item needs {tokens:,} tokens, and the context holds {self._candidate.context_tokens:,}.",
             "Prompts are never cut: raise the slot's needs.context, or use fewer examples.",
         )

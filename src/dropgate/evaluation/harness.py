@@ -1,5 +1,6 @@
 """Finds and loads lm-eval's tasks."""
 
+import copy
 import io
 import logging
 import random
@@ -12,28 +13,41 @@ import lm_eval.tasks
 import numpy as np
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._factory import TaskFactory
+from lm_eval.tasks._index import TaskIndex
 
 from dropgate import paths
 from dropgate.config.files import suggest
 from dropgate.errors import DropgateError, InputError, TransientError
+from dropgate.evaluation.own_task import task_config
+from dropgate.evaluation.suite import SuiteTask
 
 STOCK_TASKS = Path(lm_eval.tasks.__file__).parent
 FEWSHOT_SEED = 1234
 log = logging.getLogger(__name__)
 
 
-def load_tasks(name: str, include: Sequence[Path], config: Mapping[str, Any], metadata: Mapping[str, Any]) -> list[Any]:
-    """The lm-eval tasks behind a task, group or tag, with their data fetched."""
-    index = _index_for(name, include)
+def load_tasks(spec: SuiteTask, include: Sequence[Path], metadata: Mapping[str, Any], *, chat: bool) -> list[Any]:
+    """The lm-eval tasks behind a task, group, tag or file, with their data fetched."""
+    name = spec.name
+    own = TaskIndex.entry_from_config(task_config(spec, spec.file, chat=chat)) if spec.file else None
+    index = {name: own} if own else _index_for(name, include)
+    if (index[name].cfg or {}).get("unsafe_code"):  # Before it is built: such tasks run code when they are imported.
+        raise refusal_of_unsafe(name)
     with harness_errors(name):
         # The seeds that the lm_eval command sets, so that the prompts are the same.
         random.seed(0)
         np.random.seed(1234)
-        built = TaskFactory(meta=dict(metadata)).build(index[name], overrides=dict(config), registry=index)
+        built = TaskFactory(meta=dict(metadata)).build(
+            index[name], overrides=copy.deepcopy(spec.config), registry=index
+        )
         tasks = built if isinstance(built, list) else built.get_all_tasks() if hasattr(built, "add") else [built]
         for task in tasks:
             task.set_fewshot_seed(seed=FEWSHOT_SEED)
     return list(tasks)
+
+
+def refusal_of_unsafe(name: str) -> InputError:
+    return InputError(f"lm-eval's {name} runs generated code outside any sandbox.", "Use the task code_humaneval.")
 
 
 @contextmanager
@@ -48,7 +62,12 @@ def harness_errors(name: str) -> Iterator[None]:
     except Exception as error:
         said = f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
         origin = type(error).__module__.partition(".")[0]
-        if isinstance(error, ConnectionError | TimeoutError) or origin in ("huggingface_hub", "httpx2", "requests"):
+        if (
+            isinstance(error, ConnectionError | TimeoutError)
+            or "Hub" in said
+            or "nltk" in said.lower()
+            or origin in ("huggingface_hub", "httpx2", "requests")
+        ):
             raise TransientError(f"The data of task {name} could not be fetched ({said}).") from error
         raise InputError(f"lm-eval cannot use the task {name}: {said}") from error
     finally:

@@ -12,7 +12,11 @@ NOT_A_MEAN = ("perplexity", "word_perplexity", "byte_perplexity")
 
 def value_and_weight(metric: str, raw: object) -> tuple[float, float] | None:
     """None for a metric that exists only over a whole corpus, such as BLEU, and so cannot be paired."""
-    if metric == LIKELIHOOD and isinstance(raw, list | tuple):
+    if (
+        metric == LIKELIHOOD
+        and isinstance(raw, list | tuple)
+        and [isinstance(part, Real) for part in raw] == [True] * 2
+    ):
         logprob, size_bytes = raw
         return (-logprob / size_bytes / math.log(2), size_bytes) if size_bytes else (0.0, 0.0)
     if metric in NOT_A_MEAN:

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterator
 
 from dropgate import progress
 from dropgate.evaluation.requests import Reply, Request
-from dropgate.evaluation.store import Evidence
+from dropgate.evaluation.store import Evidence, ReplyWriter
 from dropgate.evaluation.workload import Workload
 from dropgate.gate.suite import Gate
 from dropgate.gate.task import Score
@@ -53,31 +53,40 @@ class Tally:
 
 
 async def run(tally: Tally, ask: Ask, evidence: Evidence, concurrency: int) -> None:
-    """One queue for all tasks, so the engine never drains between them. A failed request raises; it is never scored."""
+    """One queue for all tasks, so the engine never drains between them. A failed request raises; it is never scored.
+
+    It starts with a quarter of the requests in flight and adds one with each reply, so that a badly broken model is
+    judged on a small first batch.
+    """
     requests = tally.missing()
-    in_flight: dict[asyncio.Future[Reply], Request] = {}
-    arrived: asyncio.Queue[asyncio.Future[Reply]] = asyncio.Queue()
+    arrived: asyncio.Queue[tuple[Request, Reply] | Exception] = asyncio.Queue()
+    workers: list[asyncio.Task[None]] = []
+
+    async def work(writer: ReplyWriter) -> None:
+        try:
+            for request in requests:
+                reply = await ask(request)
+                writer.keep([(request.key, reply)])
+                arrived.put_nowait((request, reply))
+                if len(workers) < concurrency:
+                    workers.append(asyncio.create_task(work(writer)))
+        except Exception as error:
+            arrived.put_nowait(error)
+
     remaining = len(tally.gate.order) - len(tally.scores)
     with evidence.writer() as writer, progress.bar("evaluating", remaining, "items") as advance:
+        workers += [asyncio.create_task(work(writer)) for _ in range(max(concurrency // 4, 1))]
         try:
             while not tally.gate.settled:
-                while len(in_flight) < concurrency and (request := next(requests, None)):
-                    future = asyncio.ensure_future(ask(request))
-                    future.add_done_callback(arrived.put_nowait)
-                    in_flight[future] = request
-                done = await arrived.get()
-                request, reply = in_flight.pop(done), done.result()
-                writer.keep([(request.key, reply)])
+                if isinstance(result := await arrived.get(), Exception):
+                    raise result
                 before = len(tally.scores)
-                tally.add(request, reply)
+                await asyncio.to_thread(tally.add, *result)  # Scoring may run code, and must not hold up the workers.
                 advance(len(tally.scores) - before)
         finally:
-            for pending in in_flight:
-                pending.cancel()
-            late = await asyncio.gather(*in_flight, return_exceptions=True)
-            finished = [
-                (r, reply) for r, reply in zip(in_flight.values(), late, strict=True) if isinstance(reply, Reply)
-            ]
-            writer.keep((request.key, reply) for request, reply in finished)
-            for request, reply in finished:
-                tally.add(request, reply)
+            for worker in workers:
+                worker.cancel()
+            await asyncio.gather(*workers, return_exceptions=True)
+            while not arrived.empty():  # So that a restarted engine is not asked these again.
+                if not isinstance(result := arrived.get_nowait(), Exception):
+                    tally.add(*result)

@@ -1,17 +1,25 @@
 """Running a tally on the bench, and what is kept of it."""
 
+import math
+import resource
 from collections.abc import Iterator, Mapping, Sequence
 
 from dropgate.engine.bench import Bench
 from dropgate.engine.client import Client
+from dropgate.engine.log import BootFigures
 from dropgate.engine.server import Launch
 from dropgate.evaluation import runner
 from dropgate.evaluation.asking import Asker
 from dropgate.evaluation.items import PROMPT_TAIL, ItemResult
 from dropgate.evaluation.runner import Tally
+from dropgate.evaluation.size import Size
 from dropgate.evaluation.store import Evidence
 from dropgate.gate.task import Score
 from dropgate.template.rendering import Rendering
+
+QUEUED = 1.25
+SPARE_FILES = 128
+"""Each request in flight takes a socket."""
 
 
 def answer(bench: Bench, launch: Launch, rendering: Rendering, tally: Tally, evidence: Evidence) -> None:
@@ -19,9 +27,21 @@ def answer(bench: Bench, launch: Launch, rendering: Rendering, tally: Tally, evi
     prefix_id = next((id_ for id_ in (facts.bos_id, facts.eos_id) if id_ is not None), 0) if facts else 1
 
     async def work(client: Client) -> None:
-        await runner.run(tally, Asker(client, launch.candidate, prefix_id).ask, evidence, 64)
+        ask = Asker(client, launch.candidate, prefix_id).ask
+        await runner.run(tally, ask, evidence, concurrency(launch, bench.figures, tally.workload.size))
 
     bench.use(work)
+
+
+def concurrency(launch: Launch, figures: BootFigures, size: Size) -> int:
+    """As many requests as the engine can run at once, and some more in its queue, so that no step lacks work."""
+    sequences = launch.plan.sequences if launch.plan else launch.placement.count("--max-num-seqs") or 128
+    # Most replies end well before their limit.
+    reply_tokens = size.reply_tokens + size.requests * launch.candidate.sampling.thinking_tokens
+    typical_tokens = max((size.prompt_tokens + reply_tokens / 4) / max(size.requests, 1), 1)
+    room = figures.kv_tokens / typical_tokens if figures.kv_tokens else sequences
+    open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return max(min(math.ceil(QUEUED * min(sequences, room)), open_files - SPARE_FILES), 2)
 
 
 def item_results(tally: Tally, baseline: Mapping[str, Sequence[Score]] | None = None) -> Iterator[ItemResult]:
@@ -32,7 +52,7 @@ def item_results(tally: Tally, baseline: Mapping[str, Sequence[Score]] | None = 
             item=item.id,
             document=item.document_hash,
             score=tally.scores[name, index],
-            baseline=baseline[name][index].value if baseline else None,
+            baseline=baseline[name][index].value if baseline and name in baseline else None,
             prompt=item.requests[0].prompt[-PROMPT_TAIL:],
             target=item.target[:PROMPT_TAIL],
             replies={request.key: tally.replies[request.key] for request in item.requests},

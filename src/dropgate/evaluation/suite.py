@@ -1,20 +1,26 @@
 """Suite files."""
 
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from dropgate import paths
 from dropgate.config.files import Section, load_yaml, suggest
-from dropgate.config.site import NearFile, site_path
+from dropgate.config.site import Lower, NearFile, site_path
 from dropgate.config.units import Count, Points, Share
 from dropgate.errors import InputError
 
 
 class SuiteTask(Section):
     name: str
-    """An lm-eval task, group or tag."""
+    """An lm-eval task, group or tag; or, with `file`, a name of the team's own."""
+    when: Literal["always", "tools"] = "always"
+    file: NearFile | None = None
+    prompt: str | None = None
+    answer: str | None = None
+    match: Annotated[Literal["exact", "contains", "number"], Lower] = "contains"
+    max_tokens: Count = 256
     metric: str | None = None
     filter: str | None = None
     floor: Share | None = None
@@ -31,6 +37,8 @@ class SuiteTask(Section):
     def _one_margin(self) -> Self:
         if self.margin_points and self.margin_percent:
             raise ValueError("give margin_points or margin_percent, not both")
+        if self.file is None and (keys := self.model_fields_set & {"prompt", "answer", "match", "max_tokens"}):
+            raise ValueError(f"{min(keys)} belongs to a task with a file; override lm-eval's tasks under config")
         return self
 
 
@@ -54,7 +62,7 @@ class Suite(Section):
         names = [task.name for task in tasks]
         if twice := next((name for name in names if names.count(name) > 1), None):
             raise ValueError(f"{twice} is listed twice")
-        if tasks and not any(task.blocking for task in tasks):
+        if tasks and not any(task.blocking and task.when == "always" for task in tasks):
             raise ValueError("no task blocks, so every model would pass")
         return tasks
 

@@ -5,22 +5,21 @@ import json
 import math
 import random
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lm_eval.models.utils import normalize_gen_kwargs
 
 from dropgate.config.files import suggest
 from dropgate.errors import InfrastructureError, InputError
-from dropgate.evaluation.harness import harness_errors, load_tasks
+from dropgate.evaluation.harness import harness_errors, load_tasks, refusal_of_unsafe
 from dropgate.evaluation.metrics import LIKELIHOOD, LOWER_IS_BETTER, value_and_weight
 from dropgate.evaluation.requests import Reply, Request
+from dropgate.evaluation.size import Size, measure
 from dropgate.evaluation.suite import Suite, SuiteTask
-from dropgate.gate.task import Rule, Score, sized_margin_points
+from dropgate.gate.task import DEFAULT_MARGIN_PERCENT, Rule, Score, sized_margin_points
 from dropgate.values import fingerprint
-
-DEFAULT_MARGIN_PERCENT = 5.0
 
 
 @dataclass(frozen=True)
@@ -47,13 +46,13 @@ class Item:
 @dataclass(frozen=True)
 class Task:
     rule: Rule
-    filter: str
     items: tuple[Item, ...]
+    size: Size = field(default_factory=Size)
 
     def score(self, index: int, replies: Mapping[str, Reply]) -> Score:
         item, rule = self.items[index], self.rule
         pairs = [
-            value_and_weight(rule.metric, _metrics(item, trial, self.filter, replies).get(rule.metric))
+            value_and_weight(rule.metric, _metrics(item, trial, rule.filter, replies).get(rule.metric))
             for trial in item.trials
         ]
         values = [pair for pair in pairs if pair and math.isfinite(pair[0])]
@@ -79,23 +78,48 @@ class Task:
 class Workload:
     tasks: Mapping[str, Task]
     seed: int
+    chat: bool = True
+    context_tokens: int = 0
 
     @property
     def rules(self) -> list[Rule]:
         return [task.rule for task in self.tasks.values()]
 
     @property
-    def requests(self) -> list[Request]:
-        return [request for task in self.tasks.values() for item in task.items for request in item.requests]
+    def size(self) -> Size:
+        sizes = [task.size for task in self.tasks.values()]
+        return Size(
+            requests=sum(size.requests for size in sizes),
+            prompt_tokens=sum(size.prompt_tokens for size in sizes),
+            reply_tokens=sum(size.reply_tokens for size in sizes),
+            longest_tokens=max((size.longest_tokens for size in sizes), default=0),
+            longest_scored_tokens=max((size.longest_scored_tokens for size in sizes), default=0),
+        )
+
+    def measured(self, count: Callable[[str], int], template_tokens: int) -> "Workload":
+        def sized(task: Task) -> Task:
+            return replace(
+                task, size=measure([r for item in task.items for r in item.requests], count, template_tokens)
+            )
+
+        return replace(self, tasks={name: sized(task) for name, task in self.tasks.items()})
+
+    def within(self, context_tokens: int) -> "Workload":
+        """The tasks whose every item fits that context."""
+        return replace(self, tasks={n: t for n, t in self.tasks.items() if t.size.longest_tokens <= context_tokens})
 
 
-def build_workload(suite: Suite, *, chat: bool, context_tokens: int) -> Workload:
-    metadata = {"context_tokens": context_tokens}
-    return Workload({spec.name: _build_task(suite, spec, chat, metadata) for spec in suite.tasks}, suite.seed)
+def build_workload(
+    suite: Suite, *, chat: bool, context_tokens: int, tools: bool = False, generated_code: bool = False
+) -> Workload:
+    metadata = {"context_tokens": context_tokens, "generated_code": generated_code}
+    wanted = [spec for spec in suite.tasks if tools or spec.when == "always"]
+    tasks = {spec.name: _build_task(suite, spec, chat, metadata) for spec in wanted}
+    return Workload(tasks, suite.seed, chat, context_tokens)
 
 
 def _build_task(suite: Suite, spec: SuiteTask, chat: bool, metadata: Mapping[str, Any]) -> Task:
-    harness_tasks = load_tasks(spec.name, suite.include, spec.config, metadata)
+    harness_tasks = load_tasks(spec, suite.include, metadata, chat=chat)
     with harness_errors(spec.name):
         items = [item for task in harness_tasks for item in _items(task, spec.repeats, chat)]
         if spec.items and spec.items < len(items):
@@ -103,7 +127,11 @@ def _build_task(suite: Suite, spec: SuiteTask, chat: bool, metadata: Mapping[str
             items = [items[index] for index in sorted(chosen)]
         samples = list({id(item.harness_task): item for item in items}.values())
         filter_name = _choose_filter(spec, samples)
-        metric = _choose_metric(spec, samples, filter_name)
+        # Scoring a blank reply shows what the task's metrics look like before any card is taken.
+        blank: dict[str, Reply] = defaultdict(lambda: Reply(logprob=-1.0))
+        trial_run = [_metrics(item, item.trials[0], filter_name, blank) for item in samples]
+    usable = [name for name in trial_run[0] if all(value_and_weight(name, each.get(name)) for each in trial_run)]
+    metric = _choose(spec, "metric", spec.metric, usable)
     relative = spec.margin_percent is not None or metric == LIKELIHOOD
     if relative and spec.margin_points:
         raise InputError(f"{spec.name}: {metric} is compared relatively.", "Give margin_percent, not margin_points.")
@@ -114,19 +142,21 @@ def _build_task(suite: Suite, spec: SuiteTask, chat: bool, metadata: Mapping[str
     rule = Rule(
         name=spec.name,
         metric=metric,
+        filter=filter_name,
         items=len(items),
         margin=spec.margin_points or spec.margin_percent or default_margin,
         relative=relative,
+        weighted=isinstance(trial_run[0][metric], list | tuple),
         floor=spec.floor,
         higher_is_better=metric not in LOWER_IS_BETTER if declared is None else declared,
         blocking=spec.blocking,
     )
-    return Task(rule, filter_name, tuple(items))
+    return Task(rule, tuple(items))
 
 
 def _items(task: Any, repeats: int, chat: bool) -> list[Item]:
     if getattr(task, "UNSAFE_CODE", False):
-        raise InputError(f"{task.task_name} runs code that the model writes.")
+        raise refusal_of_unsafe(task.task_name)
     if getattr(task, "MULTIMODAL", False):
         raise InputError(f"{task.task_name} needs images or audio, and dropgate sends only text.")
     # Generation goes through the chat endpoint, as in production. Likelihood is of plain text.
@@ -183,14 +213,6 @@ def _choose_filter(spec: SuiteTask, samples: Sequence[Item]) -> str:
     each = [[ensemble.name for ensemble in item.harness_task._filters] for item in samples]
     shared = [name for name in each[0] if all(name in names for names in each)]
     return _choose(spec, "filter", spec.filter, shared)
-
-
-def _choose_metric(spec: SuiteTask, samples: Sequence[Item], filter_name: str) -> str:
-    """Scores a blank reply, which shows what the task's metrics look like before any card is taken."""
-    blank: dict[str, Reply] = defaultdict(lambda: Reply(logprob=-1.0))
-    each = [_metrics(item, item.trials[0], filter_name, blank) for item in samples]
-    usable = [name for name in each[0] if all(value_and_weight(name, metrics.get(name)) for metrics in each)]
-    return _choose(spec, "metric", spec.metric, usable)
 
 
 def _choose(spec: SuiteTask, what: str, asked: str | None, usable: list[str]) -> str:

@@ -14,6 +14,8 @@ from dropgate.fit.weights import weight_bytes
 from dropgate.values import GIB, Frozen
 
 Answer = Literal["fits", "marginal", "does-not-fit", "impossible"]
+BYTES_PER_SCORED_LOGIT = 12
+"""A prompt's logits, their float32 log-softmax, and the comparison that ranks them."""
 
 
 class CardMemory(Frozen):
@@ -47,6 +49,10 @@ class Plan(CardMemory):
     largest_max_model_len: int
     safe_max_model_len: int
     """The largest that fits even if the plan is off by its whole error."""
+    sequences: int
+    scored_tokens: int
+    """The longest run of tokens whose log-probabilities fit in the memory that vLLM leaves unreserved."""
+    batch_tokens: int
     gpu: str
     cards: int
     precision: str
@@ -83,6 +89,9 @@ def make_plan(setup: Setup) -> Plan:
         max_model_len=setup.length,
         largest_max_model_len=_largest_length(setup, cache[0], blocks),
         safe_max_model_len=_largest_length(setup, cache[0], _blocks(stages, cache, error_gib)),
+        sequences=setup.sequences,
+        scored_tokens=_scored_tokens(setup, tightest),
+        batch_tokens=setup.batch_tokens,
         gpu=setup.gpu,
         cards=setup.cards,
         precision=setup.precision.name if setup.precision else f"{8 * setup.width}-bit",
@@ -138,6 +147,12 @@ def _error_gib(setup: Setup, memory: CardMemory) -> float:
         error += (0.05 if setup.model.from_headers else 0.25) * memory.weights_gib + 2
     slack = memory.total_gib * 0.99 - memory.weights_gib - modelled - memory.available_kv_gib
     return max(error - slack, 0) if "--kv-cache-memory-bytes" in setup.flags else error
+
+
+def _scored_tokens(setup: Setup, memory: CardMemory) -> int:
+    reserved = memory.weights_gib + memory.activation_gib + memory.runtime_gib + memory.graphs_gib
+    unreserved_gib = memory.total_gib - reserved - max(memory.available_kv_gib, 0)
+    return max(int(unreserved_gib / 2 * GIB / (setup.architecture.vocabulary * BYTES_PER_SCORED_LOGIT)), 0)
 
 
 def _surely_too_large(setup: Setup, memory: CardMemory) -> bool:

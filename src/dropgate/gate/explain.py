@@ -1,11 +1,11 @@
 """Task results as findings: what happened, and what would settle it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from dropgate.findings import Finding, Severity, block, hold, note
+from dropgate.findings import Finding, Severity, Verdict, block, hold, note, warn
 from dropgate.gate.paired import ALPHA
-from dropgate.gate.task import Strictness, TaskResult, allowed_bound
+from dropgate.gate.task import EPSILON, Strictness, TaskResult, allowed_bound
 
 
 def show_score(result: TaskResult, value: float) -> str:
@@ -35,6 +35,25 @@ def explain(results: Sequence[TaskResult], strictness: Strictness) -> Iterator[F
         )
 
 
+def slid_below_best(results: Sequence[TaskResult], earlier: Mapping[int, Mapping[str, float]]) -> Iterator[Finding]:
+    """Each promotion may lose up to a margin, so a chain of them can lose far more. `earlier` is by version."""
+    for result in (
+        result for result in results if result.verdict is Verdict.PASS and result.items_used == result.items
+    ):
+        scores = {version: scores[result.identity] for version, scores in earlier.items() if result.identity in scores}
+        if not scores:
+            continue
+        version = max(scores, key=lambda version: result.sign * scores[version])
+        best = scores[version]
+        drop = 100 * result.sign * (best - result.score) / ((abs(best) or 1) if result.relative else 1)
+        if drop > result.margin + EPSILON:
+            yield warn(
+                "slid-below-best",
+                f"{result.name} is {drop:.1f}{result.unit} worse than the slot's best, version {version}.",
+                f"Raise the task's floor, or go back to version {version}.",
+            )
+
+
 def _explain_task(result: TaskResult, strictness: Strictness) -> Finding | None:
     early = f" after {result.items_used:,} of {result.items:,} items" if result.items_used < result.items else ""
     against = f"{show_difference(result)} against the baseline{early}; the margin is {result.margin:g}{result.unit}"
@@ -47,7 +66,7 @@ def _explain_task(result: TaskResult, strictness: Strictness) -> Finding | None:
             "Read its replies in the run's items.jsonl.",
         )
     if result.cause == "regression":
-        flips = f"Read the {result.lost:,} items that it lost in the run's items.jsonl."
+        flips = f"Read the {result.lost:,} items that it lost; it won {result.gained:,}."
         return block("regression", f"{result.name} is {against}.", flips)
     if result.cause == "uncertain":
         return hold(

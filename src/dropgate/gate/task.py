@@ -14,6 +14,7 @@ from dropgate.values import Frozen
 Strictness = Literal["default", "strict", "better"]
 Cause = Literal["", "below-floor", "regression", "uncertain", "cut-while-reasoning"]
 MOST_CUT_SHARE = 0.05
+DEFAULT_MARGIN_PERCENT = 5.0
 EPSILON = 1e-9
 
 
@@ -27,11 +28,19 @@ class Rule(Frozen):
     """The worst score allowed: a ceiling where lower is better."""
     higher_is_better: bool = True
     blocking: bool = True
+    weighted: bool = False
+    """Items count unequally, as by their bytes."""
     metric: str = ""
+    filter: str = ""
 
     @property
     def sign(self) -> int:
         return 1 if self.higher_is_better else -1
+
+    @property
+    def identity(self) -> str:
+        """Scores are comparable only under the same one."""
+        return f"{self.name}/{self.metric}/{self.filter}/{self.items}"
 
     @property
     def unit(self) -> str:

@@ -45,7 +45,7 @@ def this_machine(site: Site) -> Machine:
     alike = [device for device in devices if device.name == first.name]
     gpu = site.catalogue().match(first.name)
     measured = {"memory_gib": first.memory_gib, "compute_capability": first.compute_capability}
-    known = site.catalogue().gpus[gpu].model_dump() if gpu else {}
+    known = site.catalogue().gpus[gpu].model_dump(exclude_none=True) if gpu else {}
     return Machine(
         name=name,
         role=host.role,

@@ -1,6 +1,7 @@
 """The incumbent's scores on this suite: from this host's store, else from MLflow, else by evaluating it again."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from dropgate import progress
@@ -17,35 +18,45 @@ from dropgate.evaluation.runner import Tally
 from dropgate.evaluation.session import answer, item_results
 from dropgate.evaluation.store import Evidence, evidence_key
 from dropgate.evaluation.workload import Workload
-from dropgate.findings import Staged, hold, warn
+from dropgate.findings import Staged, hold, some, warn
 from dropgate.gate.suite import Gate
 from dropgate.gate.task import Score
-from dropgate.pipeline.fitting import place
-from dropgate.pipeline.inspection import render_for
+from dropgate.pipeline.fitting import place, with_room_to_score
+from dropgate.pipeline.inspection import Inspection, render_for
 from dropgate.pipeline.job import Job
 from dropgate.pipeline.preparation import workload_for
 from dropgate.registry.store import Registry, Version
 
-Baseline = Mapping[str, Sequence[Score]]
 FILE_NAME = "baseline_items.jsonl"
 RUNS_SEARCHED = 5
 
 
-def baseline(job: Job, launch: Launch, workload: Workload, registry: Registry, bench: Bench) -> Staged[Baseline | None]:
+@dataclass(frozen=True)
+class Baseline:
+    scores: Mapping[str, Sequence[Score]] = field(default_factory=dict)
+    """By task. A task that is not here has only its floor."""
+    history: Mapping[int, Mapping[str, float]] = field(default_factory=dict)
+    """What each of the slot's versions scored when it was promoted."""
+
+
+def baseline(
+    job: Job, inspection: Inspection, launch: Launch, workload: Workload, registry: Registry, bench: Bench
+) -> Staged[Baseline]:
     candidate = launch.candidate
     version = registry.incumbent(job.brief.slot_name)
     if version is None:
         unguarded = all(rule.floor is None for rule in workload.rules if rule.blocking)
         finding = warn("no-floors", "The slot is empty and no task has a floor, so any score passes.", "Set floors.")
-        return Staged(None, "the slot is empty, so only the floors apply", (finding,) if unguarded else ())
+        return Staged(Baseline(), "the slot is empty, so only the floors apply", (finding,) if unguarded else ())
     record: dict[str, object] = {"incumbent_version": version.version}
     if version.candidate_id == candidate.id:
-        return Staged(None, "it is the incumbent, so only the floors apply", record=record)
+        return Staged(Baseline(), "it is the incumbent, so only the floors apply", record=record)
     incumbent = _comparable(registry.candidate(version), candidate)
-    evidence = Evidence(evidence_key(incumbent, launch.machine))
     if incumbent.chat != candidate.chat:
-        workload = workload_for(job, chat=incumbent.chat)
-    tally = Tally(workload, Gate(workload.rules, seed=workload.seed), evidence.replies())
+        workload = workload_for(job, inspection, chat=incumbent.chat, context_tokens=workload.context_tokens)
+    shared = workload.within(incumbent.context_tokens)
+    evidence = Evidence(evidence_key(incumbent, launch.machine))
+    tally = Tally(shared, Gate(shared.rules, seed=shared.seed), evidence.replies())
     _fetch_replies(tally, evidence, registry)
     summary = f"version {version.version}, {version.model}"
     if not tally.gate.settled:
@@ -54,9 +65,15 @@ def baseline(job: Job, launch: Launch, workload: Workload, registry: Registry, b
         items.write_items(bench.folder / FILE_NAME, item_results(tally))
         record["baseline_evidence"] = evidence.key
         summary += ", evaluated again"
-    scores = {rule.name: [tally.scores[rule.name, index] for index in range(rule.items)] for rule in workload.rules}
-    no_chat = hold("base-replaces-chat", "A base model would replace one that chats.", "Give it a slot of its own.")
-    return Staged(scores, summary, (no_chat,) if incumbent.chat and not candidate.chat else (), record)
+    scores = {rule.name: [tally.scores[rule.name, index] for index in range(rule.items)] for rule in shared.rules}
+    findings = []
+    if unpaired := sorted(workload.tasks.keys() - shared.tasks.keys()):
+        findings.append(
+            warn("no-baseline", f"The incumbent's context cannot hold {some(unpaired)}; only floors apply.")
+        )
+    if incumbent.chat and not candidate.chat:
+        findings.append(hold("base-replaces-chat", "A base model would replace one that chats.", "Use another slot."))
+    return Staged(Baseline(scores, registry.scores(job.brief.slot_name)), summary, tuple(findings), record)
 
 
 def _comparable(incumbent: Candidate, candidate: Candidate) -> Candidate:
@@ -101,6 +118,7 @@ def _evaluate(job: Job, version: Version, incumbent: Candidate, tally: Tally, ev
     fitted = place(checkpoint, incumbent.flags, job.brief)
     if fitted.plan and fitted.plan.answer not in ("fits", "marginal"):
         raise unavailable(f"it does not fit {fitted.plan.where}.")
+    fitted = with_room_to_score(fitted, checkpoint, job.brief, tally.workload.size.longest_scored_tokens)
     pull(checkpoint)
     if scan(checkpoint).value != incumbent.digest:
         raise unavailable("its files have changed since it was promoted.")

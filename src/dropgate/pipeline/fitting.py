@@ -82,6 +82,17 @@ def place(checkpoint: Checkpoint, flags: Flags, brief: Brief) -> Fitted:
     return _fitted(flags, _place(model, flags, brief.machine, brief))
 
 
+def with_room_to_score(fitted: Fitted, checkpoint: Checkpoint, brief: Brief, scored_tokens: int) -> Fitted:
+    """vLLM reserves nothing for prompt log-probabilities, and works them out for one request's part of a batch at a
+    time. Where a suite's texts would overflow the card, the bench runs smaller batches."""
+    plan = fitted.plan
+    if plan is None or min(scored_tokens, plan.batch_tokens) <= plan.scored_tokens:
+        return fitted
+    tokens = max(plan.scored_tokens // 128 * 128, 128)
+    smaller = Flags.of(max_num_batched_tokens=tokens, max_num_seqs=min(plan.sequences, tokens))
+    return place(checkpoint, fitted.flags | fitted.placement.placement() | smaller, brief)
+
+
 def _unplanned(flags: Flags, machine: Machine) -> Fitted:
     on_cpu = CPU_FLAGS | Flags.of(kv_cache_memory_bytes=CPU_CACHE_GIB * GIB) if machine.card.is_cpu else Flags()
     return Fitted(flags.shaping(), on_cpu | machine.flags | flags.placement(), None)

@@ -4,25 +4,38 @@ from dropgate.checkpoint import pull as pulling
 from dropgate.checkpoint import scan as scanning
 from dropgate.engine.candidate import Candidate
 from dropgate.engine.server import Launch
+from dropgate.evaluation.size import token_counter
 from dropgate.evaluation.workload import Workload, build_workload
-from dropgate.findings import Staged
-from dropgate.pipeline.fitting import Fitted
+from dropgate.findings import Staged, hold, some
+from dropgate.pipeline.fitting import DEFAULT_CONTEXT_TOKENS, Fitted, with_room_to_score
 from dropgate.pipeline.inspection import Inspection
 from dropgate.pipeline.job import Job
+from dropgate.template.conversations import QUESTION
 from dropgate.values import GIB
 
-DEFAULT_CONTEXT_TOKENS = 8192
 
-
-def workload_for(job: Job, *, chat: bool) -> Workload:
-    """The items follow the slot and not the candidate, so that every candidate answers the same ones."""
-    needs = job.brief.slot.needs
-    return build_workload(job.suite, chat=chat, context_tokens=needs.context or DEFAULT_CONTEXT_TOKENS)
+def workload_for(job: Job, inspection: Inspection, *, chat: bool, context_tokens: int) -> Workload:
+    tools, code = job.brief.slot.needs.tools, job.brief.site.allow.generated_code
+    workload = build_workload(job.suite, chat=chat, context_tokens=context_tokens, tools=tools, generated_code=code)
+    framed = inspection.rendering.renders.get("user")
+    count = token_counter(inspection.checkpoint.folder)
+    return workload.measured(count, max(len(framed.ids) - count(QUESTION), 0) if framed else 0)
 
 
 def prepare(job: Job, inspection: Inspection, fitted: Fitted) -> Staged[Workload]:
-    workload = workload_for(job, chat=inspection.chat)
-    return Staged(workload, f"{job.suite_name}: {sum(rule.items for rule in workload.rules):,} items")
+    """Loads and sizes the suite, before the weights are pulled or a card is taken."""
+    served = fitted.flags.count("--max-model-len") or 0
+    # The slot's length where the candidate has it, so that every candidate answers the same items.
+    context_tokens = min(job.brief.slot.needs.context or DEFAULT_CONTEXT_TOKENS[False], served)
+    workload = workload_for(job, inspection, chat=inspection.chat, context_tokens=context_tokens)
+    size, findings = workload.size, []
+    if too_long := sorted(workload.tasks.keys() - workload.within(served).tasks.keys()):
+        message = f"{some(too_long)} needs about {size.longest_tokens:,} tokens for an item; the context is {served:,}."
+        fix = "Prompts are never cut: raise the slot's needs.context, or lower num_fewshot or max_gen_toks."
+        findings.append(hold("suite-too-long", message, fix, halts=True))
+    tokens = f"about {size.prompt_tokens:,} prompt tokens and at most {size.reply_tokens:,} in answers"
+    summary = f"{job.suite_name}: {sum(rule.items for rule in workload.rules):,} items, {tokens}"
+    return Staged(workload, summary, tuple(findings))
 
 
 def pull(inspection: Inspection) -> Staged[None]:
@@ -30,8 +43,9 @@ def pull(inspection: Inspection) -> Staged[None]:
     return Staged(None, f"{fetched_bytes / GIB:.2f} GiB fetched" if fetched_bytes else "nothing to fetch")
 
 
-def scan(job: Job, inspection: Inspection, fitted: Fitted) -> Staged[Launch]:
+def scan(job: Job, inspection: Inspection, fitted: Fitted, workload: Workload) -> Staged[Launch]:
     checkpoint = inspection.checkpoint
+    fitted = with_room_to_score(fitted, checkpoint, job.brief, workload.size.longest_scored_tokens)
     scanned = scanning.scan(checkpoint)
     candidate = Candidate(
         model=checkpoint.source.name,

@@ -13,7 +13,7 @@ from dropgate.evaluation.session import answer, item_results
 from dropgate.evaluation.store import Evidence, evidence_key
 from dropgate.evaluation.workload import Workload
 from dropgate.findings import Finding, Staged, apply_waivers
-from dropgate.gate.explain import explain
+from dropgate.gate.explain import explain, slid_below_best
 from dropgate.gate.suite import Gate
 from dropgate.pipeline.baseline import Baseline
 from dropgate.pipeline.fitting import gaps
@@ -37,19 +37,26 @@ class Trial:
     subject: Subject
     evidence: Evidence
     tally: Tally
-    baseline: Baseline | None
+    baseline: Baseline
     probes_note: str
     probed: Seen | None
 
 
 def boot(
-    job: Job, inspection: Inspection, launch: Launch, workload: Workload, baseline: Baseline | None, bench: Bench
+    job: Job, inspection: Inspection, launch: Launch, workload: Workload, baseline: Baseline, bench: Bench
 ) -> Staged[Trial]:
     evidence = Evidence(evidence_key(launch.candidate, launch.machine))
     if job.fresh:
         evidence.forget()
     slot = job.brief.slot
-    gate = Gate(workload.rules, baseline, strictness=slot.policy.gate, seed=workload.seed)
+    gate = Gate(
+        workload.rules,
+        baseline.scores,
+        strictness=slot.policy.gate,
+        seed=workload.seed,
+        stop_on="either" if job.held_back else "fail",  # A promotion always rests on the whole suite.
+        may_cut=launch.candidate.sampling.reasons,
+    )
     tally = Tally(workload, gate, evidence.replies())
     boot_note = f"boot {fingerprint(launch.placement.given)}"
     probes_note = f"probes {fingerprint(PROBES_FORMAT, slot.needs.model_dump(), sorted(slot.waive))}"
@@ -87,11 +94,12 @@ def evaluate(job: Job, trial: Trial, bench: Bench) -> Staged[None]:
     if not tally.gate.settled:
         answer(bench, trial.launch, trial.subject.rendering, tally, trial.evidence)
     bench.stop()
-    items.write_items(bench.folder / items.FILE_NAME, item_results(tally, trial.baseline))
+    items.write_items(bench.folder / items.FILE_NAME, item_results(tally, trial.baseline.scores))
     results = tally.gate.results()
     summary = f"{len(tally.gate.counted):,} of {len(tally.gate.order):,} items"
     summary += f" ({stored:,} from {STORED})" if stored else ""
-    return Staged(None, summary, tuple(explain(results, job.brief.slot.policy.gate)), {"tasks": tuple(results)})
+    findings = (*explain(results, job.brief.slot.policy.gate), *slid_below_best(results, trial.baseline.history))
+    return Staged(None, summary, findings, {"tasks": tuple(results)})
 
 
 def _recall(evidence: Evidence, name: str) -> Seen | None:

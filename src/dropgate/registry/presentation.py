@@ -58,7 +58,8 @@ def documents(outcome: Outcome) -> dict[str, str]:
 def version_tags(outcome: Outcome, candidate: Candidate) -> dict[str, str]:
     identity = {"model": candidate.model, "commit": candidate.commit, "digest": candidate.digest}
     context = {"dropgate_format": candidate.format, "engine": candidate.engine, "previous": outcome.incumbent_version}
-    return _texts(identity | _settings(candidate) | context)
+    scores = json.dumps({task.identity: task.score for task in outcome.tasks[:40]})  # A tag holds 5,000 characters.
+    return _texts(identity | _settings(candidate) | context | {"scores": scores})
 
 
 def description(outcome: Outcome) -> str:

@@ -1,5 +1,6 @@
 """The one module that speaks to MLflow."""
 
+import json
 import os
 import re
 import tempfile
@@ -137,6 +138,12 @@ class Registry:
                     )
                 return _version(found.version, found.run_id, found.tags)
         return None
+
+    def scores(self, slot: str) -> dict[int, dict[str, float]]:
+        """What each version scored when it was made, by task."""
+        with _reaching():
+            versions = self._client.search_model_versions(f"name = '{slot}'")
+        return {int(version.version): json.loads(version.tags.get("scores", "{}")) for version in versions}
 
     def register(self, outcome: Outcome, candidate: Candidate) -> Version:
         """The slot's version of this candidate, which is made only if there is none."""

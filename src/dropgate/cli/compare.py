@@ -1,0 +1,87 @@
+"""`dropgate compare`."""
+
+import re
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from dropgate.cli.options import AsJson, Verbose
+from dropgate.cli.terminal import command, plain
+from dropgate.cli.views import findings_view, tasks_view, verdict_line
+from dropgate.errors import InputError
+from dropgate.findings import Verdict, some, worst_first
+
+if TYPE_CHECKING:
+    from dropgate.evaluation.samples import Side
+
+SIDE = "An MLflow run id, or a file or folder from lm_eval --log_samples."
+
+
+class Policy(StrEnum):
+    DEFAULT = "default"
+    STRICT = "strict"
+    BETTER = "better"
+
+
+def compare(
+    baseline: Annotated[str, typer.Argument(help=SIDE)],
+    candidate: Annotated[str, typer.Argument(help=SIDE)],
+    margin: Annotated[
+        str | None, typer.Option(help="In points; percent for likelihood. Sized to each task if left out.")
+    ] = None,
+    metric: Annotated[str | None, typer.Option(help="Of sample files. By default their first.")] = None,
+    filter_name: Annotated[str | None, typer.Option("--filter", help="Of sample files, such as strict-match.")] = None,
+    policy: Annotated[Policy, typer.Option(help="As for a slot's gate.")] = Policy.DEFAULT,
+    stop_early: Annotated[
+        bool, typer.Option("--stop-early", help="Read items only until the verdict is known.")
+    ] = False,
+    seed: Annotated[int, typer.Option(help="Of the order in which --stop-early reads them.")] = 0,
+    as_json: AsJson = False,
+    verbose: Verbose = False,
+) -> None:
+    """Hold a candidate's results against a baseline's, item by item."""
+    with command(as_json=as_json, verbose=verbose) as terminal:
+        from dropgate.evaluation import comparison
+
+        if margin is not None and not (re.fullmatch(r"\d*\.?\d+%?", margin) and 0 < float(margin.rstrip("%")) <= 100):
+            raise InputError(f"--margin {margin} is not a number of points above 0, such as 2.")
+        if Path(baseline).exists() != Path(candidate).exists() and any(map(_is_run, (baseline, candidate))):
+            raise InputError("One side is a run and the other a file.", "Compare two runs, or two sets of samples.")
+        result = comparison.compare(
+            _side(baseline, metric, filter_name),
+            _side(candidate, metric, filter_name),
+            margin=float(margin.rstrip("%")) if margin else None,
+            strictness=policy.value,
+            stop_early=stop_early,
+            seed=seed,
+        )
+        shown = list(tasks_view(result.tasks))
+        for task in result.tasks:
+            flips, scored = result.flips[task.name], " ".join(filter(None, (task.metric, task.filter)))
+            lost, gained = (some(items, 8) or "none" for items in (flips.lost, flips.gained))
+            shown.append(plain(f"\n{task.name} ({scored})\n  lost: {lost}\n  won:  {gained}"))
+        passed = result.verdict is Verdict.PASS
+        reason = "Every task is within its margin." if passed else worst_first(result.findings)[0].message
+        shown += [*findings_view(result.findings), verdict_line(result.verdict, reason)]
+        terminal.answer(result.model_dump(mode="json"), *shown, code=result.verdict.exit_code)
+
+
+def _is_run(name: str) -> bool:
+    return re.fullmatch(r"[0-9a-f]{32}", name) is not None
+
+
+def _side(name: str, metric: str | None, filter_name: str | None) -> dict[str, "Side"]:
+    from dropgate.evaluation.comparison import read_run
+    from dropgate.evaluation.samples import read_samples
+
+    if Path(name).exists():
+        return read_samples(Path(name), metric, filter_name)
+    if not _is_run(name):
+        raise InputError(f"{name} is neither a file, a folder nor a run id.", "`dropgate status` lists runs.")
+    if metric or filter_name:
+        raise InputError("A run keeps the metric and filter of its suite.", "Leave out --metric and --filter.")
+    from dropgate.registry.store import Registry
+
+    return read_run(Registry(), name)

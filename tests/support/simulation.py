@@ -1,0 +1,29 @@
+"""Suites whose whole result is fixed, read in seeded random orders."""
+
+from dropgate.findings import verdict_of
+from dropgate.gate.explain import explain
+from dropgate.gate.suite import Gate
+from dropgate.gate.task import Rule, Score
+
+RIGHT, WRONG = Score(1.0), Score(0.0)
+
+
+def pairs(items, lost, gained, right=None):
+    """The candidate's scores and the baseline's."""
+    both = (items - lost - gained) * 3 // 4 if right is None else right - gained
+    neither = items - lost - gained - both
+    candidate = [WRONG] * lost + [RIGHT] * (gained + both) + [WRONG] * neither
+    return candidate, [RIGHT] * lost + [WRONG] * gained + [RIGHT] * both + [WRONG] * neither
+
+
+def play(tasks, seed=0, stop_on="nothing", rule=None, **options):
+    """The verdict, and the number of items that it took. `tasks` is a list of what `pairs` gives."""
+    rules = [Rule(name=str(n), items=len(ours), **{"margin": 2} | (rule or {})) for n, (ours, _) in enumerate(tasks)]
+    gate = Gate(
+        rules, {str(n): theirs for n, (_, theirs) in enumerate(tasks) if theirs}, seed=seed, stop_on=stop_on, **options
+    )
+    for name, index in gate.order:
+        if gate.settled:
+            break
+        gate.add(name, index, tasks[int(name)][0][index])
+    return verdict_of(explain(gate.results(), options.get("strictness", "default"))), len(gate.counted)

@@ -1,0 +1,132 @@
+import csv
+import math
+import statistics
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dropgate.evaluation.suite import find_suite, load_suite
+from dropgate.gate.forecast import SURELY_SIGNIFICANT
+from dropgate.gate.paired import ALPHA, Z, interval, p_value_of_drop
+from dropgate.gate.suite import Gate
+from dropgate.gate.task import Rule, Score, judge_task
+from tests.support.command import SHARED
+from tests.support.simulation import RIGHT, WRONG, pairs, play
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("tasks", "options", "whole"),
+    [
+        pytest.param([pairs(1319, 118, 92)], {}, "pass", id="just inside the margin"),
+        pytest.param([pairs(1319, 119, 92)], {}, "fail", id="just past the margin"),
+        pytest.param([pairs(400, 72, 53)], {}, "inconclusive", id="past the margin, just short of significant"),
+        pytest.param([pairs(400, 8, 0)] * 4, {}, "pass", id="four tasks on the margin"),
+        pytest.param([(pairs(300, 0, 0, 150)[0], None)] * 4, {"rule": {"floor": 0.5}}, "pass", id="four on the floor"),
+        pytest.param([(pairs(300, 0, 0, 149)[0], None)], {"rule": {"floor": 0.5}}, "fail", id="just under the floor"),
+        pytest.param([pairs(1319, 106, 103)], {"strictness": "strict"}, "inconclusive", id="bound just too wide"),
+    ],
+)
+def test_an_early_stop_is_wrong_at_most_5_percent_of_the_time(tasks, options, whole):
+    assert play(tasks, **options)[0] == whole
+    verdicts = [play(tasks, seed, "either", **options)[0] for seed in range(200)]
+    assert 1 - verdicts.count(whole) / len(verdicts) <= 0.05
+
+
+@pytest.mark.parametrize(("items", "share"), [(1319, 1 / 5), (12032, 1 / 40)])
+def test_a_ten_point_drop_is_found_in_a_small_share_of_the_items(items, share):
+    runs = [play([pairs(items, round(0.13 * items), round(0.03 * items))], seed, "fail") for seed in range(41)]
+    assert {verdict for verdict, _ in runs} == {"fail"}
+    assert statistics.median(used for _, used in runs) <= share * items
+
+
+def test_a_broken_model_costs_a_few_dozen_items():
+    assert play([pairs(1319, 1000, 0, right=0)], stop_on="fail")[1] < 24
+
+
+def test_a_run_that_may_promote_never_stops_on_a_pass():
+    better = [pairs(1319, 40, 300)]
+    assert play(better, stop_on="fail") == play(better, stop_on="either", strictness="better") == ("pass", 1319)
+    verdict, used = play(better, stop_on="either")
+    assert (verdict, used < 300) == ("pass", True)
+
+
+def test_a_model_cut_off_while_reasoning_is_not_failed_early():
+    cut = [([Score(0.0, cut_thinking=1)] * 60 + [WRONG] * 340, [RIGHT] * 400)]
+    assert {play(cut, seed, "fail", may_cut=True)[0] for seed in range(20)} == {"inconclusive"}
+
+
+def test_answers_that_come_first_do_not_count_first():
+    """Wrong answers are often the short ones."""
+    candidate, baseline = pairs(1319, 105, 105)
+    gate = Gate([Rule(name="t", items=1319, margin=2)], {"t": baseline}, stop_on="fail")
+    for index in sorted(range(1319), key=lambda index: candidate[index].value):
+        gate.add("t", index, candidate[index])
+    assert (gate.results()[0].verdict, len(gate.counted)) == ("pass", 1319)
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=200)
+@given(st.lists(st.tuples(st.sampled_from([-1, -1, 1, 0, -0.5, 0.125]), st.integers(1, 150)), min_size=1, max_size=3))
+def test_the_bounds_that_forecasts_rest_on_hold(runs):
+    differences = np.array([value for value, count in runs for _ in range(count)], dtype=float)
+    net_loss, root = -differences.sum(), math.sqrt((differences**2).sum())
+    assert -interval(differences)[0] <= (net_loss + Z * root + Z**2) / len(differences) + 1e-9
+    assert net_loss <= SURELY_SIGNIFICANT * root or p_value_of_drop(differences) < ALPHA
+
+
+ITEMS_AND_FLIPS = {
+    **dict.fromkeys(("smoke_retrieval", "smoke_instructions", "smoke_arithmetic"), (48, 0.3)),
+    **{"gsm8k": (1319, 0.16), "ifeval": (541, 0.16), "mmlu_pro": (12032, 0.16), "code_humaneval": (164, 0.16)},
+    **{"long_retrieval": (80, 0.16), "tool_calling": (200, 0.16), "aime24": (30, None), "aime25": (30, None)},
+}
+
+
+def equal_models(rng, task):
+    if task.margin_percent:  # Each passage's likelihood differs by about a tenth between two models.
+        return [[Score(value, 110) for value in rng.normal(1.1, 0.08, 32)] for _ in range(2)]
+    items, flips = ITEMS_AND_FLIPS[task.name]
+    items = task.items or items
+    if flips is None:  # Each model has its own chance at each problem, around the problem's.
+        ease = rng.beta(0.6, 0.4, items)
+        chances = [np.clip(ease + rng.normal(0, 0.1, items), 0, 1) for _ in range(2)]
+        return [[Score(value) for value in rng.binomial(task.repeats, chance) / task.repeats] for chance in chances]
+    lost, gained, _ = rng.multinomial(items, [flips / 2, flips / 2, 1 - flips])
+    return pairs(items, lost, gained)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("suite", ["smoke", "standard", "reasoning", "code"])
+def test_an_equally_good_model_passes_a_shipped_suite_9_times_in_10(suite):
+    rng, tasks = np.random.default_rng(0), load_suite(find_suite(suite)).tasks
+
+    def passes(task):
+        ours, theirs = equal_models(rng, task)
+        relative = task.margin_percent is not None
+        margin = task.margin_percent or task.margin_points
+        rule = Rule(
+            name="t", items=len(ours), margin=margin, floor=task.floor, relative=relative, higher_is_better=not relative
+        )
+        return judge_task(rule, ours, theirs).verdict == "pass"
+
+    assert np.mean([all(map(passes, tasks)) for _ in range(400)]) >= 0.9
+
+
+@pytest.mark.skipif(not (SHARED / "gsm8k").exists(), reason="the real pairs in ../shared/gsm8k are absent")
+@pytest.mark.parametrize(
+    ("baseline", "candidate", "verdict"),
+    [
+        ("175b_verification", "6b_finetuning", "fail"),
+        ("6b_verification", "175b_finetuning", "fail"),
+        ("175b_finetuning", "6b_verification", "pass"),
+        ("6b_finetuning", "6b_finetuning", "pass"),
+    ],
+)
+def test_real_gsm8k_pairs(baseline, candidate, verdict):
+    rows = list(csv.DictReader((SHARED / "gsm8k/correct.csv").read_text().splitlines()))
+    task = [[[Score(float(row[system])) for row in rows] for system in (candidate, baseline)]]
+    assert play(task) == (verdict, 1319)
+    early = [play(task, seed, "either") for seed in range(20)]
+    assert [found for found, _ in early].count(verdict) >= 19
+    assert statistics.median(used for _, used in early) < 1319
