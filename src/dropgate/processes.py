@@ -16,6 +16,8 @@ NO_TELEMETRY = {
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
     "VLLM_NO_USAGE_STATS": "1",
 }
+RARE_COLLECTION = 200_000
+"""A garbage collection threshold for processes that spend their start-up importing."""
 SECRET_PREFIXES = (
     "HF_TOKEN",
     "HUGGING_FACE_HUB_TOKEN",

@@ -1,11 +1,12 @@
 """The command line. Commands import what they need when they run, so that each starts quickly."""
 
+import gc
 import os
 
 import typer
 
 from dropgate.cli import check, compare, doctor, planning, records, triage
-from dropgate.processes import NO_TELEMETRY
+from dropgate.processes import NO_TELEMETRY, RARE_COLLECTION
 
 app = typer.Typer(
     help="Triage new LLM checkpoints: does it fit, does it work, is it good?\n\n"
@@ -31,4 +32,9 @@ app.command()(records.ui)
 
 def main() -> None:
     os.environ.update(NO_TELEMETRY)
-    app(prog_name="dropgate")
+    # Prefect and MLflow make millions of objects that live to the end. Collecting among them costs seconds.
+    gc.set_threshold(RARE_COLLECTION)
+    try:
+        app(prog_name="dropgate")
+    finally:
+        gc.freeze()

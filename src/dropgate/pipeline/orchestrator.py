@@ -14,7 +14,7 @@ from filelock import FileLock
 
 from dropgate import paths
 from dropgate.errors import InfrastructureError
-from dropgate.processes import NO_TELEMETRY, Child, child_environment, free_port
+from dropgate.processes import NO_TELEMETRY, RARE_COLLECTION, Child, child_environment, free_port
 
 START_LIMIT_S = 300
 
@@ -69,7 +69,8 @@ class _EmbeddedServer(Child):
             "PREFECT__SERVER_EPHEMERAL": "1",
             "PREFECT__SERVER_FINAL": "1",
         }
-        command = [sys.executable, "-P", "-m", "uvicorn", "--factory", "prefect.server.api.server:create_app"]
+        uvicorn = f"import gc; gc.set_threshold({RARE_COLLECTION}); import uvicorn; uvicorn.main()"
+        command = [sys.executable, "-P", "-c", uvicorn, "--factory", "prefect.server.api.server:create_app"]
         command += ["--host", "127.0.0.1", "--port", str(port), "--log-level", "error", "--lifespan", "on"]
         inherited = {name: value for name, value in child_environment().items() if not name.startswith("PREFECT_")}
         super().__init__(command, env=inherited | NO_TELEMETRY | settings, log=home / "server.log")
