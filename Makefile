@@ -38,5 +38,6 @@ lock:
 	$(LOCK) pyproject.toml --extra dev -o $(PINS)/control.txt
 	grep -o '^uv==[^ ]*' $(PINS)/control.txt | $(LOCK) - -o $(PINS)/uv.txt
 	$(BIN)/python -m dropgate.engine.environment $(PINS)
+	$(BIN)/python -m dropgate.conversion.converter $(PINS)
 	$(BIN)/python -m dropgate.engine.support
 	$(BIN)/python -m dropgate.fit.families > configs/model_defaults.json

@@ -13,7 +13,7 @@ from dropgate.checkpoint.scan import scan
 from dropgate.engine.support import shipped_support
 from tests.support.checking import checked, inspected, serious
 from tests.support.command import codes
-from tests.support.tiny import write_hollow
+from tests.support.tiny import tiny_moe, write_hollow
 
 INDEX = "model.safetensors.index.json"
 UP, HEAD, EMBEDDING = "model.layers.1.mlp.up_proj.weight", "lm_head.weight", "model.embed_tokens.weight"
@@ -157,22 +157,11 @@ def test_a_healthy_twin_passes(tiny, twin):
     assert not serious(checked(tiny))
 
 
-def test_a_missing_expert_is_found(tiny):
-    tiny.edit(
-        "config.json",
-        model_type="qwen3_moe",
-        architectures=["Qwen3MoeForCausalLM"],
-        num_experts=2,
-        moe_intermediate_size=128,
-    )
-    dense = tiny.tensors()
-    experts = {
-        name.replace("mlp.", f"mlp.experts.{n}."): dense[name] for name in dense if "mlp" in name for n in (0, 1)
-    }
-    tiny.retensor({name: None for name in dense if "mlp" in name} | experts)
-    assert not serious(checked(tiny))
-    without(r"experts\.1")(tiny)
-    assert serious(checked(tiny)) == {"block missing-tensors"}
+def test_a_missing_expert_is_found(tmp_path):
+    model = tiny_moe(tmp_path / "moe")
+    assert not serious(checked(model))
+    without(r"experts\.1")(model)
+    assert serious(checked(model)) == {"block missing-tensors"}
 
 
 def test_a_tensor_that_its_peers_lack_is_a_warning(tiny):

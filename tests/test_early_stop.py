@@ -42,6 +42,15 @@ def test_a_ten_point_drop_is_found_in_a_small_share_of_the_items(items, share):
     assert statistics.median(used for _, used in runs) <= share * items
 
 
+def test_a_conversion_that_beats_the_incumbent_still_fails_against_its_source():
+    candidate, source = pairs(1319, 300, 20)
+    gate = Gate([Rule(name="t", items=1319, margin=2)], {"t": [WRONG] * 1319}, source={"t": source}, stop_on="either")
+    for name, index in gate.order:
+        gate.add(name, index, candidate[index])
+    assert (gate.results()[0].verdict, gate.results(against_source=True)[0].verdict) == ("pass", "fail")
+    assert len(gate.counted) < 200
+
+
 def test_a_broken_model_costs_a_few_dozen_items():
     assert play([pairs(1319, 1000, 0, right=0)], stop_on="fail")[1] < 24
 

@@ -23,12 +23,24 @@ def test_figures_are_those_of_the_tightest_card():
     assert figures.kernels == ("Using FLASH_ATTN attention backend", "Using MarlinNvFp4LinearKernel for NVFP4 GEMM")
 
 
+def test_kernels_are_read_from_the_table_of_later_releases():
+    rows = (
+        "layer     | count | backend                         | modules",
+        "attention |    32 | FLASH_ATTN                      | a",
+        "moe       |    32 | MarlinExperts [w=nvfp4, a=none] | b",
+    )
+    log = "".join(f"(EngineCore pid=4) INFO 12-25 10:00:04 [utils.py:2]   {row}\n" for row in rows)
+    assert boot_figures(log).kernels == ("attention: FLASH_ATTN", "moe: MarlinExperts [w=nvfp4, a=none]")
+
+
 @pytest.mark.parametrize(
     ("line", "fault"),
     [
         ("ValueError: Free memory on device cuda:0 (3.1/79.19 GiB) on startup is less than desired", "host"),
         ("OSError: [Errno 28] No space left on device", "host"),
         ("RuntimeError: The NVIDIA driver on your system is too old", "host"),
+        ("RuntimeError: CUDA error: no kernel image is available for execution on the device", "host"),
+        ("FileNotFoundError: [Errno 2] No such file or directory: 'model.safetensors'", "host"),
         ("ImportError: cannot import name 'weight_utils'", "host"),
         ("RuntimeError: something that nobody has seen before", "host"),
         ("ValueError: To serve at least one request with the model's max seq len (9), 40 GiB KV cache", "model"),

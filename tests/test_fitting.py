@@ -3,16 +3,25 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
-from dropgate.checkpoint.metadata import read_checkpoint, resolve
-from dropgate.checkpoint.source import parse_reference
+from dropgate import InputError
+from dropgate.engine.arithmetic import expected_path, judge_path, observed_path
+from dropgate.engine.bench import Bench
+from dropgate.engine.candidate import Candidate
 from dropgate.engine.log import BootFigures
+from dropgate.evaluation.size import Size
+from dropgate.evaluation.workload import build_workload
+from dropgate.findings import block
 from dropgate.fit.setup import Model
-from dropgate.pipeline.fitting import fit, gaps, with_room_to_score
+from dropgate.pipeline.converting import reference
+from dropgate.pipeline.fitting import fit
 from dropgate.pipeline.inspection import Inspection
-from dropgate.pipeline.job import plan_brief
+from dropgate.pipeline.job import plan_brief, plan_job
+from dropgate.pipeline.placing import blame_for_memory, gaps, launch_of, production_of
 from dropgate.template.rendering import Rendering
 from tests.support.command import codes, run, run_json
 from tests.support.nvml import fake_cards
@@ -21,17 +30,32 @@ from tests.support.tiny import hollow_llama_70b
 
 
 @pytest.fixture
-def fitted(tmp_path, site, monkeypatch):
+def large(tmp_path):
+    return hollow_llama_70b(tmp_path / "70b").read()
+
+
+@pytest.fixture
+def fitted(large, site, monkeypatch):
     fake_cards(monkeypatch, "NVIDIA RTX PRO 6000 Blackwell Workstation Edition", 1, 97887, (12, 0), nvlink=False)
-    checkpoint = hollow_llama_70b(tmp_path / "70b").read()
 
     def stage(slot, production="gpu: h100-nvl, cards: 2, link: nvlink", flags=()):
         site(f"hosts: {{prod: {{role: production, {production}}}}}\nslots: {{chat: {{{slot}}}}}")
         brief = plan_brief(vllm_args=flags)
-        model = Model.read(checkpoint.documents, checkpoint.tensors, brief.flags)
-        return fit(Inspection(checkpoint, Rendering(), brief.flags, model), brief)
+        return fit(replace(inspection_of(large), flags=brief.flags), brief)
 
     return stage
+
+
+def inspection_of(checkpoint):
+    flags = plan_brief().flags
+    return Inspection(checkpoint, Rendering(), flags, Model.read(checkpoint.documents, checkpoint.tensors, flags))
+
+
+def launched(value, checkpoint, scored_tokens=0):
+    brief = plan_brief()
+    candidate = Candidate(model="m", digest="d", engine=brief.engine, flags=value.flags.shaping())
+    workload = SimpleNamespace(size=Size(longest_scored_tokens=scored_tokens))
+    return launch_of(candidate, checkpoint, brief, workload, value.flags.placement())
 
 
 def test_a_model_that_needs_the_pair_is_held_and_not_failed(fitted):
@@ -53,8 +77,8 @@ def test_the_first_fallback_that_fits_both_is_taken_and_recorded(fitted):
 
 def test_the_context_is_shortened_as_far_as_needed_and_no_further_than_allowed(fitted):
     staged = fitted("needs: {context: 128K}, fallbacks: [--quantization fp8, {min_context: 16k}]")
-    assert 32000 < staged.value.flags.count("--max-model-len") <= staged.value.plan.safe_max_model_len
-    assert staged.value.plan.answer == "fits"
+    assert 32000 < staged.value.flags.count("--max-model-len") <= staged.record["fit"][0].safe_max_model_len
+    assert staged.record["fit"][0].answer == "fits"
     assert "needs-production-cards" in codes(
         fitted("needs: {context: 128K}, fallbacks: [-q fp8, {min_context: 100k}]").findings
     )
@@ -76,9 +100,9 @@ def test_the_boot_decides_a_marginal_fit_only_on_its_own_card(fitted):
     assert codes(held, "hold") == {"marginal-in-production"}
 
 
-def test_productions_layout_stays_out_of_the_candidate_and_off_the_bench(fitted):
-    value = fitted("needs: {context: 8k}, vllm_args: -q fp8 -tp 2").value
-    assert "parallel" not in f"{value.flags} {value.placement}"
+def test_productions_layout_stays_out_of_the_candidate_and_off_the_bench(fitted, large):
+    launch = launched(fitted("needs: {context: 8k}, vllm_args: -q fp8 -tp 2").value, large)
+    assert "parallel" not in f"{launch.candidate.flags} {launch.placement}"
 
 
 def test_flags_cannot_undercut_the_slots_context(fitted):
@@ -88,20 +112,83 @@ def test_flags_cannot_undercut_the_slots_context(fitted):
 
 
 def test_a_gap_over_5_percent_is_a_finding(fitted):
-    plan = fitted("vllm_args: -q fp8").value.plan
+    plan = fitted("vllm_args: -q fp8").record["fit"][0]
     assert not list(gaps(plan, BootFigures(weights_gib=plan.weights_gib * 1.04, kv_tokens=plan.kv_tokens)))
     assert codes(gaps(plan, BootFigures(available_kv_gib=plan.available_kv_gib * 0.9))) == {"fit-gap"}
 
 
-def test_long_likelihood_texts_get_batches_whose_logits_fit_beside_vllm(fitted, tmp_path):
-    value, checkpoint = (
-        fitted("vllm_args: -q fp8").value,
-        read_checkpoint(resolve(parse_reference(str(tmp_path / "70b")))),
+def test_long_likelihood_texts_get_batches_whose_logits_fit_beside_vllm(fitted, large):
+    value = fitted("vllm_args: -q fp8").value
+    assert not launched(value, large, 500).placement.given
+    tokens = launched(value, large, 8000).placement.count("--max-num-batched-tokens")
+    assert tokens * 128256 * 12 / 2**30 < 0.08 * 94.97
+
+
+def test_auto_converts_only_if_that_makes_it_fit(fitted):
+    staged = fitted("needs: {context: 32K}, quantize: auto", "gpu: rtx-pro-6000")
+    assert (staged.value.recipe.name, codes(staged.findings)) == ("nvfp4", {"fits-converted"})
+    assert fitted("needs: {context: 32K}, quantize: auto, fallbacks: [-q fp8]").value.recipe is None
+
+
+def test_for_a_hopper_slot_a_blackwell_bench_computes_what_hopper_will(fitted):
+    flags, brief = fitted("quantize: nvfp4").value.flags, plan_brief()
+    assert flags.text("--linear-backend") == "marlin"
+    wanted = expected_path(production_of(brief), flags, ["a.input_global_scale"])
+    assert (
+        wanted
+        == observed_path(["linear: MarlinNvFp4LinearKernel", "linear: unquantized"], brief.machine)
+        == "weights-only"
     )
-    assert with_room_to_score(value, checkpoint, plan_brief(), 500) == value
-    guarded = with_room_to_score(value, checkpoint, plan_brief(), 8000)
-    tokens = guarded.placement.count("--max-num-batched-tokens")
-    assert (guarded.flags, tokens * 128256 * 12 / 2**30 < 0.08 * 94.97) == (value.flags, True)
+    assert "--linear-backend" not in fitted("quantize: nvfp4", "gpu: b200").value.flags
+
+
+@pytest.mark.parametrize(
+    ("kernels", "accepted", "severity"),
+    [
+        (["Using CutlassNvFp4LinearKernel for NVFP4 GEMM"], (), "note"),
+        (["Using MarlinNvFp4LinearKernel for NVFP4 GEMM"], (), "hold"),
+        (["Using CpuNvFp4LinearKernel for NVFP4 GEMM"], (), "hold"),
+        (["Using CpuNvFp4LinearKernel for NVFP4 GEMM"], ("emulated",), "note"),
+        (["linear: CutlassNvFp4LinearKernel", "moe: MarlinExperts [w=nvfp4, a=none]"], (), "hold"),
+        ([], (), "hold"),
+    ],
+)
+def test_a_pass_on_one_kernel_path_does_not_promote_to_another(fitted, kernels, accepted, severity):
+    flags, brief = fitted("quantize: nvfp4", "gpu: b200").value.flags, plan_brief()
+    wanted = expected_path(production_of(brief), flags, ["a.input_global_scale"])
+    (finding,) = judge_path(observed_path(kernels, brief.machine), wanted, "production", accepted)
+    assert (wanted, finding.severity) == ("native", severity)
+
+
+@pytest.mark.parametrize(
+    ("production", "code"), [("gpu: h200", "bench-too-small"), ("gpu: rtx-pro-6000", "boot-failed")]
+)
+def test_a_boot_short_of_memory_fails_the_model_only_on_productions_card(fitted, production, code):
+    fitted("", production)
+    assert blame_for_memory(block("boot-failed", "CUDA out of memory"), plan_brief()).code == code
+
+
+def test_a_quantised_source_and_an_odd_width_are_refused_before_the_pull(tiny):
+    tiny.retensor(
+        {"model.layers.0.mlp.down_proj.weight": tiny.tensors()["model.layers.0.mlp.down_proj.weight"][:, :120].copy()}
+    )
+    assert "cannot-convert" in codes(fit(inspection_of(tiny.read()), plan_brief(quantize="nvfp4")).findings, "block")
+    assert not fit(inspection_of(tiny.read()), plan_brief(quantize="fp8")).findings
+    tiny.edit("config.json", quantization_config={"quant_method": "fp8"})
+    with pytest.raises(InputError, match="already quantised"):
+        fit(inspection_of(tiny.read()), plan_brief(quantize="nvfp4"))
+
+
+def test_a_source_too_large_for_the_bench_is_its_own_reference_in_fp8(fitted, large, tmp_path):
+    class Watched(Bench):
+        def boot(self, launch, log_name):
+            raise LookupError(launch)
+
+    value, job = fitted("quantize: nvfp4").value, plan_job("a/b")
+    workload = build_workload(job.suite, chat=True, context_tokens=8192)
+    with pytest.raises(LookupError) as asked:
+        reference(job, inspection_of(large), launched(value, large), workload, Watched(tmp_path))
+    assert str(asked.value.args[0].candidate.flags) == "--max-model-len 8192 --quantization fp8"
 
 
 @pytest.fixture

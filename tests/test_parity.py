@@ -60,7 +60,7 @@ def stock(live, folder, names, model, route, *options):
     bench, launch, _ = live
     settings = f"model={SERVED_NAME},base_url={bench.endpoint.url}/v1/{route},num_concurrent=8"
     if model == "local-completions":
-        settings += f",tokenizer_backend=huggingface,tokenizer={launch.folder}"
+        settings += f",tokenizer_backend=huggingface,tokenizer={launch.checkpoint.folder}"
     tasks = ",".join(
         str(next(place for place in (folder / f"{n}.yaml", ROOT / f"evals/tasks/{n}.yaml") if place.exists()))
         for n in names
@@ -131,7 +131,11 @@ def test_likelihood(live, tmp_path):
 
 def test_long_retrieval_fills_the_context(live):
     suite = Suite.model_validate({"tasks": [{"name": "long_retrieval", "items": 2}]})
-    size = build_workload(suite, chat=True, context_tokens=32768).measured(token_counter(live[1].folder), 30).size
+    size = (
+        build_workload(suite, chat=True, context_tokens=32768)
+        .measured(token_counter(live[1].checkpoint.folder), 30)
+        .size
+    )
     assert 0.86 * 32768 < size.longest_tokens < 32768 - 4000
 
 

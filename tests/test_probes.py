@@ -36,7 +36,7 @@ def live(tmp_path_factory):
     (folder / "site.yaml").write_text(SITE)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DROPGATE_SITE", str(folder / "site.yaml"))
-        job, inspection, _, launch = staged(scripted_model(folder / "model"))
+        job, inspection, _, launch = staged(scripted_model(folder / "model", poisoned=True))
     with Bench(folder) as bench:
         assert bench.boot(launch) is None
         yield bench, Subject(launch.candidate, inspection.rendering, job.brief.slot.needs)

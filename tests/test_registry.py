@@ -85,6 +85,17 @@ def test_an_abandoned_run_is_delivered_once_and_a_live_one_is_left():
     live.discard()
 
 
+def test_neither_a_torn_record_nor_a_lost_run_holds_up_the_outbox():
+    torn, orphan = Envelope.new(), Envelope.new()
+    (torn.folder / ".outcome.json").write_text("{")
+    orphan.keep(passed("orphan", "a/orphan", run_id="0" * 32))
+    torn.release(), orphan.release()
+    deliver_abandoned(Registry())
+    assert [run.model for run in Registry().recent_runs(10, slot="orphan")] == ["a/orphan"]
+    assert torn.folder.exists()
+    torn.discard()
+
+
 def test_a_strangers_text_stays_text_in_the_description():
     outcome = passed("s", "a/b", findings=(block("x", "![x](http://e.example) <b>"),)).concluded(Verdict.FAIL)
     assert r"\!\[x\](http\://e.example) \<b\>" in description(outcome)

@@ -149,6 +149,20 @@ def test_damaged_but_finite_weights_fail_on_the_live_engine(first, client, home,
     assert not [path for path in home.rglob("*") if path.is_file() and TOKEN.encode() in path.read_bytes()]
 
 
+def test_a_real_nvfp4_conversion_is_booted_scored_logged_and_turned_down(first, client):
+    """A 135M model really is hurt by NVFP4."""
+    result = run("triage", SMALL, "--quantize", "nvfp4", "--json")
+    answer = json.loads(result.stdout)
+    assert (answer["verdict"] in ("fail", "inconclusive"), answer["stage"]) == (True, "evaluate"), result.stderr
+    assert (answer["kernel_path"], answer["promoted"], in_production(client)) == ("emulated", False, 1)
+    assert 0.4 < answer["drift"]["top1_agreement"] < 0.85 and answer["drift"]["kl"] > 0.05
+    assert all(task["recovery_percent"] is not None for task in answer["against_source"])
+    assert "calibration" in codes(answer, "warn")
+    data = client.get_run(answer["run_id"]).data
+    assert data.metrics["conversion/converted_gib"] < 0.5 * data.metrics["conversion/source_gib"]
+    assert (data.tags["recipe"], data.metrics["drift/kl"]) == ("nvfp4", answer["drift"]["kl"])
+
+
 def test_a_broken_template_fails_before_any_boot(first, client, tmp_path):
     broken = copy_of(SMALL, tmp_path / "broken")
     config = json.loads((broken / "tokenizer_config.json").read_text())

@@ -1,5 +1,6 @@
 """Every exception that dropgate raises. A bad model is not one of them: it is a finding."""
 
+import re
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -40,6 +41,11 @@ class RequestRefusedError(InfrastructureError):
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
         self.status = status
+
+    @property
+    def is_about_nan(self) -> bool:
+        """vLLM cannot write a NaN as JSON, and says so."""
+        return re.search(r"JSON compliant|\bnan\b", self.message, re.IGNORECASE) is not None
 
 
 class UnjudgedError(DropgateError):

@@ -20,7 +20,7 @@ def cache(*parts: str) -> Path:
 
 
 def bundled(*parts: str) -> Path:
-    """A path under `flows/`, `evals/` or `configs/`, in a checkout or an installed wheel."""
+    """A path under `flows/`, `evals/`, `quant/` or `configs/`, in a checkout or an installed wheel."""
     package = Path(__file__).resolve().parent
     root = package / "bundled" if (package / "bundled").is_dir() else package.parents[1]
     return root.joinpath(*parts)

@@ -65,9 +65,9 @@ class Child:
         """None while it runs; 128 + N after signal N."""
         return self._process.poll()
 
-    def output(self) -> str:
+    def output(self, last_bytes: int | None = None) -> str:
         with self._log.open("rb") as file:
-            file.seek(self._log_start)
+            file.seek(max(self._log_start, file.seek(0, os.SEEK_END) - last_bytes if last_bytes else 0))
             return file.read().decode("utf-8", "replace")
 
     def wait(self, timeout_s: float | None = None) -> int:

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Literal, Protocol
 
 Advance = Callable[[int], None]
-Unit = Literal["bytes", "items"]
+Unit = Literal["bytes", "items", "percent"]
 log = logging.getLogger("dropgate")
 
 

@@ -39,13 +39,15 @@ TEMPLATE = TOOLS.replace(
 )
 
 
-def scripted_model(folder):
+def scripted_model(folder, poisoned=False):
     model, tokenizer = Tiny(folder), Tokenizer.from_str(tokenizer_json())
     plain = tokenizer.get_vocab_size()
     words = list(dict.fromkeys([*(word for chain in CHAINS.values() for word in chain if word != END), POISON]))
     tokenizer.add_tokens([AddedToken(word, normalized=False) for word in words])
     config = CONFIG | {"vocab_size": tokenizer.get_vocab_size(), "torch_dtype": "float32"}
     weights = {name: np.full(shape, float("norm" in name), np.float32) for name, shape in llama_shapes(config).items()}
+    for name in (name for name in weights if "_proj" in name):  # Too slight to disturb the script, but not zero.
+        weights[name] = np.random.default_rng(0).normal(0, 0.002, weights[name].shape).astype(np.float32)
     embedding, head = weights["model.embed_tokens.weight"], weights["lm_head.weight"]
     steps = {pair for chain in CHAINS.values() for pair in pairwise(chain)}
     embedding[:, 0] = 1
@@ -53,7 +55,7 @@ def scripted_model(folder):
     for dimension, (word, following) in enumerate(sorted(steps), start=1):
         embedding[tokenizer.token_to_id(word)] = np.eye(config["hidden_size"])[dimension]
         head[tokenizer.token_to_id(following), dimension] = 5
-    embedding[tokenizer.token_to_id(POISON)] = np.nan
+    embedding[tokenizer.token_to_id(POISON)] = np.nan if poisoned else 1
     model.save(weights)
     model.edit("config.json", **config)
     model.write("tokenizer.json", tokenizer.to_str())

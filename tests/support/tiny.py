@@ -111,6 +111,25 @@ class Tiny:
         return read_checkpoint(resolve(parse_reference(str(self))))
 
 
+def tiny_moe(folder):
+    model = Tiny(folder)
+    sizes = {"num_experts": 4, "num_experts_per_tok": 1, "moe_intermediate_size": 128, "head_dim": 32}
+    model.edit("config.json", model_type="qwen3_moe", architectures=["Qwen3MoeForCausalLM"], **sizes)
+    dense, rng = model.tensors(), np.random.default_rng(1)
+    added = {
+        name.replace("mlp.", f"mlp.experts.{n}."): dense[name] * (n + 1) / 4
+        for name in dense
+        if "mlp" in name
+        for n in range(4)
+    }
+    for layer in ("model.layers.0", "model.layers.1"):
+        added[f"{layer}.mlp.gate.weight"] = rng.normal(0, 0.1, (4, 64)).astype(np.float16)
+        added[f"{layer}.mlp.gate.weight"][3] = added[f"{layer}.mlp.gate.weight"][:3].mean(0)  # Never the best expert.
+        added |= {f"{layer}.self_attn.{norm}.weight": np.ones(32, np.float16) for norm in ("q_norm", "k_norm")}
+    model.retensor({name: None for name in dense if "mlp" in name} | added)
+    return model
+
+
 def write_hollow(path, tensors):
     """A safetensors file of any size that takes no disk: `tensors` maps names to a dtype and a shape."""
     header, position = {}, 0

@@ -88,6 +88,29 @@ def bytes_missing(source: Source, name: str) -> int:
     return max(file.size_bytes - (partial.stat().st_size if partial.exists() else 0), 0)
 
 
+def note_use(source: Source, *, fetched: bool) -> None:
+    """The hub's cache is shared with other programs, so `gc` may free only what dropgate itself fetched."""
+    mark = paths.home("pulled") / str(source.commit)
+    if fetched or mark.exists():
+        mark.write_text(source.name)
+
+
+def own_downloads() -> Iterator[tuple[str, str, int, float]]:
+    """Each one's repo, commit, size in bytes and time of last use."""
+    marks = {mark.name: mark for mark in paths.home("pulled").iterdir()}
+    for repo in (
+        hf.scan_cache_dir(constants.HF_HUB_CACHE).repos if marks and Path(constants.HF_HUB_CACHE).exists() else ()
+    ):
+        for revision in (revision for revision in repo.revisions if revision.commit_hash in marks):
+            yield repo.repo_id, revision.commit_hash, revision.size_on_disk, marks[revision.commit_hash].stat().st_mtime
+
+
+def delete_download(commit: str) -> None:
+    """Files that another revision shares are kept."""
+    hf.scan_cache_dir(constants.HF_HUB_CACHE).delete_revisions(commit).execute()
+    (paths.home("pulled") / commit).unlink(missing_ok=True)
+
+
 def _download_resumably(source: Source, file: SourceFile, bar: Any) -> None:
     """The hub's client drops a partial file when its process ends. This keeps it, and hands over a finished blob."""
     blob = _blob(source, file)

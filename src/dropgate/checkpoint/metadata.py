@@ -56,6 +56,13 @@ class Checkpoint:
         """What gets pulled, digested and served."""
         return [*self.source.metadata_files(), *(shard.name for shard in self.shards)]
 
+    def linked_into(self, view: Path) -> Path:
+        """A folder of the files that were checked and digested, with nothing that happens to lie beside them."""
+        for name in self.files:
+            (view / name).parent.mkdir(parents=True, exist_ok=True)
+            (view / name).symlink_to((self.folder / name).resolve())
+        return view
+
 
 def resolve(reference: Reference) -> Source:
     if not reference.is_folder:

@@ -26,6 +26,7 @@ def pull(checkpoint: Checkpoint) -> int:
             f"The weights need {needed / GIB:.1f} GiB more, and the hub cache's disk has {free / GIB:.1f} GiB free.",
             "Free some space, or point HF_HOME at a larger disk.",
         )
+    hub.note_use(source, fetched=needed > 0)
     turns = Semaphore(PARALLEL_FILES)
 
     def fetch(name: str, done: Future[None], advance: progress.Advance) -> None:

@@ -5,7 +5,7 @@ import os
 
 import typer
 
-from dropgate.cli import check, compare, doctor, planning, records, triage
+from dropgate.cli import check, compare, doctor, planning, records, sweep, triage
 from dropgate.processes import NO_TELEMETRY, RARE_COLLECTION
 
 app = typer.Typer(
@@ -25,6 +25,8 @@ app.command(
     epilog="Example: dropgate size ./Llama-3.3-70B --max-model-len 32k --concurrency 16",
 )(planning.size)
 app.command(epilog="Example: dropgate compare results/old results/new --margin 2")(compare.compare)
+app.command(epilog="Example: dropgate sweep org/name --recipe nvfp4 --recipe fp8")(sweep.sweep)
+app.command(epilog="Example: dropgate gc --budget 500G --dry-run")(sweep.gc)
 app.command()(doctor.doctor)
 app.command()(records.status)
 app.command()(records.ui)

@@ -77,7 +77,7 @@ class Terminal:
         def advance(amount: int) -> None:
             nonlocal done, written
             done, now = done + amount, time.monotonic()
-            count = f"{done / GIB:.1f} of {total / GIB:.1f} GiB" if unit == "bytes" else f"{done:,} of {total:,} items"
+            count = f"{done / GIB:.1f} of {total / GIB:.1f} GiB" if unit == "bytes" else f"{done:,} of {total:,} {unit}"
             left = f", about {duration((now - began) * max(total - done, 0) / done)} left" if done > total / 20 else ""
             for task in self._live.task_ids:
                 self._live.update(task, completed=done, total=total, description=f"{label} {count}{left}")

@@ -12,6 +12,7 @@ from dropgate.findings import Finding, worst_first
 
 if TYPE_CHECKING:
     from dropgate.gate.task import TaskResult
+    from dropgate.registry.outcome import Outcome
 
 COLOURS = {"pass": "green", "fail": "red", "inconclusive": "yellow", "error": "magenta"}
 COLOURS |= {"block": "red", "hold": "yellow", "warn": "yellow", "note": "dim"}
@@ -66,3 +67,19 @@ def tasks_view(tasks: Sequence["TaskResult"]) -> Iterator[RenderableType]:
         used = [heading for heading in rows[0] if any(row[heading] for row in rows)]
         yield ""
         yield table(used, ([row[heading] for heading in used] for row in rows))
+
+
+def conversion_view(outcome: "Outcome") -> Iterator[RenderableType]:
+    if outcome.against_source:
+        yield plain("\nAgainst its source:")
+        yield from list(tasks_view(outcome.against_source))[1:]
+    if savings := outcome.savings:
+        room = (
+            f"; {savings.kv_room_gained_gib:.1f} GiB more a card for KV cache"
+            if (savings.kv_room_gained_gib or 0) > 0.05
+            else ""
+        )
+        yield plain(f"\nWeights: {savings.source_gib:.2f} GiB became {savings.converted_gib:.2f} GiB{room}.")
+    if drift := outcome.drift:
+        agreement = f"top-1 agreement {drift.top1_agreement:.1%}, KL {drift.kl:.3f}"
+        yield plain(f"Drift over {drift.tokens:,} tokens: {agreement}, {drift.likelihood_lost:.3f} nats a token lost.")

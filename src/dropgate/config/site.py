@@ -17,7 +17,7 @@ from dropgate.hardware.catalogue import Card, Catalogue
 NEVER_WAIVED = (
     *("remote-code", "pickle-weights", "no-weights", "adapter-only", "gguf-only", "no-config", "unreadable-file"),
     *("bad-config", "template-runaway", "template-error", "tokenizer-broken", "no-chat-template", "boot-failed"),
-    *("below-floor", "regression", "uncertain", "cut-while-reasoning", "no-gain"),
+    *("below-floor", "regression", "uncertain", "cut-while-reasoning", "no-gain", "kernel-path"),
 )
 """Past these a run cannot go on, or they are the gate itself."""
 
@@ -112,6 +112,9 @@ class SlotSampling(Section):
 
 class Policy(Section):
     gate: Annotated[Literal["default", "strict", "better"], Lower] = "default"
+    accept_paths: tuple[Literal["native", "weights-only", "emulated"], ...] = ()
+    """NVFP4 evidence from these kernel paths counts, though production uses another."""
+    sweep_promotes: bool = False
 
 
 class Fallback(Section):
@@ -127,6 +130,7 @@ class Slot(Section):
     needs: Needs = Needs()
     vllm_args: FlagsField = Flags()
     fallbacks: tuple[Annotated[Fallback, BeforeValidator(_bare_flags)], ...] = ()
+    quantize: str = "none"
     sampling: SlotSampling = SlotSampling()
     suite: str = "smoke"
     policy: Policy = Policy()
@@ -163,11 +167,39 @@ class Allow(Section):
         return entries
 
 
+class CalibrationChoice(Section):
+    """A JSONL file of conversations or a hub data set. With neither, the small set that ships."""
+
+    file: NearFile | None = None
+    dataset: str | None = None
+    revision: str | None = None
+    split: str = "train"
+    column: str | None = None
+    samples: Count = 256
+    max_tokens: Count = 2048
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.file and self.dataset:
+            raise ValueError("give file or dataset, not both")
+        return self
+
+
+class Sweep(Section):
+    models: tuple[str, ...] = ()
+    """With none, every slot's incumbent."""
+    slot: str | None = None
+    """That `models` are judged for."""
+    recipes: tuple[str, ...] = Field(default=("nvfp4", "nvfp4a16", "fp8"), min_length=1)
+
+
 class Site(Section):
     format: Literal[1] = 1
     hosts: dict[Name, Host] = Field(default_factory=dict)
     slots: dict[Name, Slot] = Field(default_factory=lambda: {"default": Slot()}, min_length=1)
     allow: Allow = Allow()
+    calibration: CalibrationChoice = CalibrationChoice()
+    sweep: Sweep = Sweep()
     gpus: dict[Name, Card] = Field(default_factory=dict)
     prices_per_hour: dict[str, Annotated[float, Field(ge=0)]] = Field(default_factory=dict)
 

@@ -14,6 +14,7 @@ from dropgate.engine.log import BootFigures, RootCause
 from dropgate.engine.server import Launch, Server
 from dropgate.errors import EngineLostError, InfrastructureError, InputError, RequestRefusedError, TransientError
 from dropgate.findings import Finding, block
+from dropgate.hardware.machine import Machine
 
 T = TypeVar("T")
 
@@ -43,7 +44,7 @@ class Bench:
     def boot(self, launch: Launch, log_name: str = "engine.log") -> Finding | None:
         """Returns a finding when the model is why vLLM did not start, and raises when we are."""
         self.stop()
-        self._lease(launch.machine.visible)
+        self.lease(launch.machine)
         self._server = Server(launch, self.folder / log_name)
         result = self._server.wait_until_ready()
         if isinstance(result, BootFigures):
@@ -76,11 +77,11 @@ class Bench:
             self._server.stop()
         self._server = self._running = None
 
-    def _lease(self, visible: str) -> None:
+    def lease(self, machine: Machine) -> None:
         """A file lock for each card, so the lease dies with its holder."""
         if self._leased:
             return
-        for card in sorted((visible or "cpu").split(",")):
+        for card in sorted((machine.visible or "cpu").split(",")):
             lock = FileLock(paths.cache("leases") / f"{card}.lock", thread_local=False)
             try:
                 lock.acquire(blocking=False)

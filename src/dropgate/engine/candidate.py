@@ -29,6 +29,14 @@ class Sampling(Frozen):
         return self.thinking_tokens > 0
 
 
+class Conversion(Frozen):
+    recipe: str
+    key: str
+    source_digest: str
+    calibration: str | None
+    converter: str
+
+
 class Candidate(Frozen):
     format: Literal[1] = 1
     model: str
@@ -41,11 +49,13 @@ class Candidate(Frozen):
     """False for a base model, which is prompted with plain text."""
     sampling: Sampling = Sampling()
     trust_remote_code: bool = False
+    conversion: Conversion | None = None
+    """With one, `model` and `commit` name the source and `digest` is the result's."""
 
     @property
     def id(self) -> str:
         """The same for the same bytes and settings, wherever the files came from."""
-        return fingerprint(self.model_dump(exclude={"model", "commit"}))
+        return fingerprint(self.model_dump(exclude={"model", "commit", "conversion"}))
 
     @property
     def reference(self) -> str:

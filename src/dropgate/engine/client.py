@@ -124,10 +124,17 @@ class Client:
 
     async def logprobs(self, ids: Sequence[int]) -> list[tuple[float, bool]]:
         """For each token after the first: its log-probability, and whether it was the likeliest."""
-        request = {"prompt": ids, "max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
-        positions = (await self._post("/v1/completions", request))["choices"][0]["prompt_logprobs"]
-        entries = [position[str(token)] for token, position in zip(ids[1:], positions[1:], strict=True)]
+        entries = [place[str(token)] for token, place in zip(ids[1:], await self._scored(ids, 0), strict=True)]
         return [(float("nan" if e["logprob"] is None else e["logprob"]), e["rank"] == 1) for e in entries]
+
+    async def top_logprobs(self, ids: Sequence[int], top: int) -> list[dict[int, float]]:
+        """For each token after the first: itself, and the likeliest tokens in its place."""
+        places = await self._scored(ids, top)
+        return [{int(token): float(entry["logprob"]) for token, entry in place.items()} for place in places]
+
+    async def _scored(self, ids: Sequence[int], top: int) -> list[Json]:
+        request = {"prompt": ids, "max_tokens": 1, "temperature": 0, "prompt_logprobs": top}
+        return list((await self._post("/v1/completions", request))["choices"][0]["prompt_logprobs"][1:])
 
     async def counters(self) -> dict[str, float]:
         """vLLM's Prometheus figures, summed over their labels."""

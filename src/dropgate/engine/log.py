@@ -12,13 +12,17 @@ _PREFIX = re.compile(
 )
 _EXCEPTION = re.compile(r"^(?:[\w.]+\.)?\w*(?:Error|Exception)\b(?::|$)")
 _ECHO = re.compile(r"See root cause above|See stack trace for root cause|initialization failed|EngineDeadError")
+OUT_OF_MEMORY = re.compile(r"KV cache|cache blocks|out of memory")
 _FAULTS: tuple[tuple[Fault, str], ...] = (
     ("flags", r"error: (unrecognized arguments|argument |ambiguous option)|invalid (tool call|reasoning) parser"),
     ("flags", r"requires --tool-call-parser|Reasoning parser '.*' not found|World size .* larger than"),
+    ("host", r"CUDA error(?!: out of memory)|no kernel image|PTX|FileNotFoundError"),
     ("host", r"Free memory on device|Available memory on node|No space left|Address already in use|NCCL|Permission"),
     ("host", r"driver|No CUDA GPUs|busy or unavailable|ECC|Too many open files|Cannot allocate|memory profiling"),
+    ("host", r"Failed to find a kernel|MoE backend supports"),
     ("host", r"Failed to infer device|cannot open shared object|undefined symbol|Input/output error|nvcc|compiler"),
-    ("model", r"KV cache|cache blocks|out of memory|[Aa]rchitecture|not supported|[Uu]nsupported|does not support"),
+    ("model", OUT_OF_MEMORY.pattern),
+    ("model", r"[Aa]rchitecture|not supported|[Uu]nsupported|does not support"),
     ("model", r"weight|shape|size of tensor|[Ss]afetensor|[Qq]uantiz|[Tt]okenizer|[Cc]onfig|rope|divisible|kernel"),
     ("model", r"trust_remote_code|[Hh]ead size|max_model_len|chat template"),
 )
@@ -50,6 +54,8 @@ def boot_figures(log: str) -> BootFigures:
     available = numbers(r"Available KV cache memory: (-?[\d.]+) GiB") or numbers(r"Explicitly set \(([\d.]+)/")
     kernel = re.compile(r"Using .{1,80}(backend|GEMM|[Kk]ernel)\w*|Selected \w+ for \w+")
     kernels = [match[0] for line in _lines(log) if (match := kernel.match(line))]
+    # Later releases log one table in their place: kind, count, backend, modules.
+    kernels += [f"{kind}: {name}" for kind, name in re.findall(r" (attention|linear|moe) +\| +\d+ \| (.+?) +\|", log)]
     return BootFigures(
         weights_gib=max(numbers(r"Model loading took ([\d.]+) ?Gi?B"), default=None),
         available_kv_gib=min(available, default=None),

@@ -23,7 +23,7 @@ async def numbers_finite(client: Client, subject: Subject) -> list[Finding]:
         scored = await client.logprobs(await client.tokenize(FIXED_TEXT, special=True))
         finite = all(math.isfinite(logprob) for logprob, _ in scored)
     except RequestRefusedError as error:
-        if not re.search(r"JSON compliant|\bnan\b", error.message, re.IGNORECASE):
+        if not error.is_about_nan:
             raise
         finite = False
     return [] if finite else [block("non-finite-output", "The model's log-probabilities are NaN.", OVERFLOW)]

@@ -1,15 +1,16 @@
 """One vLLM server process."""
 
+import json
 import os
 import secrets
 import shutil
 import tempfile
 import time
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from dropgate import paths
+from dropgate.checkpoint.metadata import Checkpoint
 from dropgate.engine.candidate import Candidate
 from dropgate.engine.client import SERVED_NAME, Endpoint, is_healthy
 from dropgate.engine.environment import server_command
@@ -28,11 +29,14 @@ class Launch:
     """All that it takes to boot a candidate on a machine."""
 
     candidate: Candidate
-    folder: Path
-    files: tuple[str, ...]
+    checkpoint: Checkpoint
     machine: Machine
     placement: Flags
     plan: Plan | None
+
+    @property
+    def is_nvfp4(self) -> bool:
+        return "nvfp4" in (self.plan.precision if self.plan else json.dumps(self.checkpoint.config).lower())
 
 
 def arguments(launch: Launch, port: int, template_file: Path) -> list[str]:
@@ -64,13 +68,15 @@ class Server:
     def __init__(self, launch: Launch, log: Path) -> None:
         self._scratch = Path(tempfile.mkdtemp(prefix=".engine-", dir=log.parent))
         self._log = log
-        model = _link_files(launch.folder, launch.files, self._scratch / "model")
+        model = launch.checkpoint.linked_into(self._scratch / "model")
         template_file = self._scratch / "chat_template.jinja"
         template_file.write_text(launch.candidate.flags.text("--chat-template") or "", encoding="utf-8")
         command = server_command(launch.candidate.engine, model)
         port = free_port()
         self.endpoint = Endpoint(f"http://127.0.0.1:{port}", secrets.token_hex(24))
         env = environment(launch, self.endpoint.key)
+        if launch.is_nvfp4 and launch.machine.card.is_cpu:
+            env["PYTHONPATH"] = str(install_cpu_kernel(self._scratch / "plugin"))
         # vLLM runs ninja, which lies beside it.
         env["PATH"] = os.pathsep.join([str(Path(command[0]).parent), env.get("PATH", "")])
         self._child = Child([*command, *arguments(launch, port, template_file)], env=env, log=log)
@@ -96,9 +102,12 @@ class Server:
         shutil.rmtree(self._scratch, ignore_errors=True)
 
 
-def _link_files(folder: Path, files: Iterable[str], view: Path) -> Path:
-    """vLLM sees the files that were checked and digested, and nothing that happens to lie beside them."""
-    for name in files:
-        (view / name).parent.mkdir(parents=True, exist_ok=True)
-        (view / name).symlink_to((folder / name).resolve())
-    return view
+def install_cpu_kernel(folder: Path) -> Path:
+    """Makes `folder`, on the import path, a package that vLLM finds as a plugin. The engine itself is not changed."""
+    name = "dropgate_nvfp4_cpu"
+    record = folder / f"{name}-1.dist-info"
+    record.mkdir(parents=True)
+    (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1\n")
+    (record / "entry_points.txt").write_text(f"[vllm.general_plugins]\n{name} = {name}:register\n")
+    shutil.copy(paths.bundled("quant", f"{name}.py"), folder)
+    return folder

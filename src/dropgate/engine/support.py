@@ -13,7 +13,8 @@ from typing import Literal
 
 from dropgate import paths
 from dropgate.config.site import EngineChoice
-from dropgate.engine.environment import Engine, choose_engine, installed_packages, pins_for, release_of, run_uv
+from dropgate.engine.environment import Engine, choose_engine, installed_packages, pins_for, release_of
+from dropgate.environments import run_uv
 from dropgate.values import Frozen
 
 

@@ -43,6 +43,12 @@ class Tally:
         for step in self._waiting.pop(request.key, ()):
             self._score_if_complete(step)
 
+    def scores_by_task(self) -> dict[str, list[Score]]:
+        """Of a workload that was answered whole."""
+        return {
+            rule.name: [self.scores[rule.name, index] for index in range(rule.items)] for rule in self.workload.rules
+        }
+
     def _requests(self, step: Step) -> list[Request]:
         return self.workload.tasks[step[0]].items[step[1]].requests
 

@@ -108,6 +108,12 @@ class Workload:
         """The tasks whose every item fits that context."""
         return replace(self, tasks={n: t for n, t in self.tasks.items() if t.size.longest_tokens <= context_tokens})
 
+    def without_tools(self) -> "Workload":
+        def sends_tools(task: Task) -> bool:
+            return any(request.options.get("tools") for item in task.items for request in item.requests)
+
+        return replace(self, tasks={name: task for name, task in self.tasks.items() if not sends_tools(task)})
+
 
 def build_workload(
     suite: Suite, *, chat: bool, context_tokens: int, tools: bool = False, generated_code: bool = False

@@ -24,10 +24,10 @@ class Precision:
     modelled: bool = True
 
 
-def on_load(name: str) -> Precision:
+def on_load(name: str, ignored: Iterable[str] = ()) -> Precision:
     """`--quantization fp8`, or a conversion that is yet to be made."""
     bits = {"fp8": 8.0, "nvfp4": NVFP4_BITS}[name]
-    return Precision(name, name, _unless(bits, ["lm_head"]))
+    return Precision(name, name, _unless(bits, ["lm_head", *ignored]))
 
 
 def stored(block: Json) -> Precision | None:

@@ -37,6 +37,8 @@ class Model:
     from_headers: bool
     rotary_elements: int
     vision_widths: tuple[int, int]
+    unconverted: tuple[str, ...] = ()
+    """Modules that a conversion would leave alone."""
 
     @classmethod
     def read(cls, documents: Mapping[str, Json], tensors: Mapping[str, Tensor], flags: Flags) -> "Model":
@@ -118,7 +120,9 @@ class Setup:
     @cached_property
     def precision(self) -> Precision | None:
         asked = self.convert or self.flags.text("--quantization")
-        return self.model.stored or (precision.on_load(asked) if asked in ("fp8", "nvfp4") else None)
+        return self.model.stored or (
+            precision.on_load(asked, self.model.unconverted) if asked in ("fp8", "nvfp4") else None
+        )
 
     @property
     def _large(self) -> bool:

@@ -23,6 +23,9 @@ def weight_bytes(setup: Setup, stage: range) -> float:
 
 
 def _size(setup: Setup, lot: Lot) -> float:
+    if setup.card.is_cpu and setup.precision and setup.precision.kind == "nvfp4":  # The CPU kernel unpacks them.
+        unpacked = 2 * setup.width if lot.module.endswith("weight_packed") else 1
+        return lot.fixed_bytes * unpacked + lot.elements * setup.width
     # Headers already show a stored quantisation.
     shrinks = lot.linear and not (setup.model.from_headers and setup.model.stored)
     bits = setup.precision.bits(lot.module) if setup.precision and shrinks else None

@@ -35,6 +35,13 @@ def explain(results: Sequence[TaskResult], strictness: Strictness) -> Iterator[F
         )
 
 
+def explain_against_source(results: Sequence[TaskResult], strictness: Strictness) -> Iterator[Finding]:
+    """Only the comparison itself: a conversion need not beat its source, and the rest is said once already."""
+    for result in results:
+        if result.cause in ("regression", "uncertain") and (finding := _explain_task(result, strictness, "its source")):
+            yield finding if result.blocking else finding.model_copy(update={"severity": Severity.WARN})
+
+
 def slid_below_best(results: Sequence[TaskResult], earlier: Mapping[int, Mapping[str, float]]) -> Iterator[Finding]:
     """Each promotion may lose up to a margin, so a chain of them can lose far more. `earlier` is by version."""
     for result in (
@@ -54,9 +61,9 @@ def slid_below_best(results: Sequence[TaskResult], earlier: Mapping[int, Mapping
             )
 
 
-def _explain_task(result: TaskResult, strictness: Strictness) -> Finding | None:
+def _explain_task(result: TaskResult, strictness: Strictness, side: str = "the baseline") -> Finding | None:
     early = f" after {result.items_used:,} of {result.items:,} items" if result.items_used < result.items else ""
-    against = f"{show_difference(result)} against the baseline{early}; the margin is {result.margin:g}{result.unit}"
+    against = f"{show_difference(result)} against {side}{early}; the margin is {result.margin:g}{result.unit}"
     if result.cause == "below-floor" and result.floor is not None:
         side = "under its floor" if result.higher_is_better else "over its ceiling"
         score, floor = show_score(result, result.score), show_score(result, result.floor)

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Literal
 
@@ -25,6 +26,17 @@ def schedule(rules: Sequence[Rule], seed: int) -> list[tuple[str, int]]:
     return [step for turn in zip_longest(*orders) for step in turn if step]
 
 
+@dataclass
+class _Contest:
+    """One task against one side."""
+
+    rule: Rule
+    theirs: Sequence[Score] | None
+    against_source: bool = False
+    forecast: Forecast | None = None
+    known: Cause | None = None
+
+
 class Gate:
     """Scores may arrive in any order, but count only in the schedule's: quick answers get no head start."""
 
@@ -33,37 +45,39 @@ class Gate:
         rules: Sequence[Rule],
         baseline: Mapping[str, Sequence[Score]] | None = None,
         *,
+        source: Mapping[str, Sequence[Score]] | None = None,
         strictness: Strictness = "default",
         seed: int = 0,
         stop_on: StopOn = "nothing",
         may_cut: bool = False,
     ) -> None:
-        """`may_cut`: the candidate reasons, so replies cut at the budget could yet outrank a fail."""
+        """A conversion must hold against its `source` too. `may_cut`: the candidate reasons, so replies cut at the
+        budget could yet outrank a fail."""
         self.order = schedule(rules, seed)
-        self._rules = {rule.name: rule for rule in rules}
-        self._baseline = baseline or {}
         self._strictness = strictness
         self._scores: dict[tuple[str, int], Score] = {}
         self._counted: dict[str, list[int]] = {rule.name: [] for rule in rules}
         self._position = 0
-        self._known: dict[str, Cause] = {}
         self._stopped = False
+        self._contests = [_Contest(rule, (baseline or {}).get(rule.name)) for rule in rules]
+        if source:
+            self._contests += [
+                _Contest(rule.model_copy(update={"floor": None}), source[rule.name], True) for rule in rules
+            ]
         # A `better` policy asks more of a pass than the forecasts can know.
         self._stop_on_pass = stop_on == "either" and strictness != "better"
         pass_alpha = WRONG_PASS_STOPS if self._stop_on_pass else 0
-        tests = sum(len(ways_to_fail(rule, paired=rule.name in self._baseline)) for rule in rules)
-        self._forecasts = {
-            rule.name: Forecast(
-                rule,
-                paired=rule.name in self._baseline,
+        self._watched = [contest for contest in self._contests if contest.rule.blocking and stop_on != "nothing"]
+        tests = sum(len(ways_to_fail(contest.rule, paired=contest.theirs is not None)) for contest in self._watched)
+        for contest in self._watched:
+            contest.forecast = Forecast(
+                contest.rule,
+                paired=contest.theirs is not None,
                 strictness=strictness,
                 may_cut=may_cut,
                 fail_alpha=(WRONG_STOPS - pass_alpha) / max(tests, 1),
                 pass_alpha=pass_alpha,
             )
-            for rule in rules
-            if rule.blocking and stop_on != "nothing"
-        }
 
     @property
     def settled(self) -> bool:
@@ -78,36 +92,35 @@ class Gate:
         while not self.settled and self.order[self._position] in self._scores:
             self._count(*self.order[self._position])
 
-    def results(self) -> list[TaskResult]:
+    def results(self, *, against_source: bool = False) -> list[TaskResult]:
         """A task that was cut short has the verdict that is known of its whole, or else `inconclusive`."""
         results = []
-        for name in filter(self._counted.get, self._rules):
-            result = self._judge(name)
-            if result.items_used < result.items:
-                cause = self._known.get(name)
-                verdict = Verdict.INCONCLUSIVE if cause is None else Verdict.FAIL if cause else Verdict.PASS
-                result = result.model_copy(update={"verdict": verdict, "cause": cause or ""})
-            results.append(result)
+        for contest in self._contests:
+            if contest.against_source == against_source and self._counted[contest.rule.name]:
+                result, cause = self._judge(contest), contest.known
+                if result.items_used < result.items:
+                    verdict = Verdict.INCONCLUSIVE if cause is None else Verdict.FAIL if cause else Verdict.PASS
+                    result = result.model_copy(update={"verdict": verdict, "cause": cause or ""})
+                results.append(result)
         return results
 
     def _count(self, name: str, index: int) -> None:
         self._position += 1
         self._counted[name].append(index)
-        if (forecast := self._forecasts.get(name)) is None:
-            return
-        if len(self._counted[name]) == self._rules[name].items:
-            whole = self._judge(name)
-            self._known.pop(name, None)
-            if whole.verdict is not Verdict.INCONCLUSIVE:
-                self._known[name] = whole.cause
-        else:
-            forecast.see(self._scores[name, index], self._baseline[name][index] if name in self._baseline else None)
-            if forecast.known is not None:
-                self._known[name] = forecast.known
-        all_known = len(self._known) == len(self._forecasts)
-        self._stopped = any(self._known.values()) or (self._stop_on_pass and all_known)
+        for contest in self._watched:
+            if contest.rule.name != name or contest.forecast is None:
+                continue
+            if len(self._counted[name]) == contest.rule.items:
+                whole = self._judge(contest)
+                contest.known = None if whole.verdict is Verdict.INCONCLUSIVE else whole.cause
+            else:
+                contest.forecast.see(self._scores[name, index], contest.theirs[index] if contest.theirs else None)
+                contest.known = contest.forecast.known
+        known = [contest.known for contest in self._watched]
+        self._stopped = any(known) or (self._stop_on_pass and None not in known)
 
-    def _judge(self, name: str) -> TaskResult:
+    def _judge(self, contest: _Contest) -> TaskResult:
+        name = contest.rule.name
         indices = sorted(self._counted[name])
-        theirs = [self._baseline[name][index] for index in indices] if name in self._baseline else None
-        return judge_task(self._rules[name], [self._scores[name, index] for index in indices], theirs, self._strictness)
+        theirs = [contest.theirs[index] for index in indices] if contest.theirs else None
+        return judge_task(contest.rule, [self._scores[name, index] for index in indices], theirs, self._strictness)

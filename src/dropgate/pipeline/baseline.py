@@ -9,6 +9,8 @@ from dropgate.checkpoint import metadata
 from dropgate.checkpoint.pull import pull
 from dropgate.checkpoint.scan import scan
 from dropgate.checkpoint.source import Reference
+from dropgate.conversion.shelf import folder_of
+from dropgate.engine.arithmetic import flags_to_match
 from dropgate.engine.bench import Bench
 from dropgate.engine.candidate import Candidate
 from dropgate.engine.server import Launch
@@ -21,9 +23,9 @@ from dropgate.evaluation.workload import Workload
 from dropgate.findings import Staged, hold, some, warn
 from dropgate.gate.suite import Gate
 from dropgate.gate.task import Score
-from dropgate.pipeline.fitting import place, with_room_to_score
 from dropgate.pipeline.inspection import Inspection, render_for
 from dropgate.pipeline.job import Job
+from dropgate.pipeline.placing import launch_of, production_of
 from dropgate.pipeline.preparation import workload_for
 from dropgate.registry.store import Registry, Version
 
@@ -52,9 +54,14 @@ def baseline(
     if version.candidate_id == candidate.id:
         return Staged(Baseline(), "it is the incumbent, so only the floors apply", record=record)
     incumbent = _comparable(registry.candidate(version), candidate)
+    if version.kernel_path and "--linear-backend" not in incumbent.flags:  # It must compute here what it does there.
+        matching = flags_to_match(launch.machine, production_of(job.brief), experts=True)
+        incumbent = incumbent.model_copy(update={"flags": matching | incumbent.flags})
     if incumbent.chat != candidate.chat:
         workload = workload_for(job, inspection, chat=incumbent.chat, context_tokens=workload.context_tokens)
     shared = workload.within(incumbent.context_tokens)
+    if "--tool-call-parser" not in incumbent.flags:
+        shared = shared.without_tools()
     evidence = Evidence(evidence_key(incumbent, launch.machine))
     tally = Tally(shared, Gate(shared.rules, seed=shared.seed), evidence.replies())
     _fetch_replies(tally, evidence, registry)
@@ -65,15 +72,16 @@ def baseline(
         items.write_items(bench.folder / FILE_NAME, item_results(tally))
         record["baseline_evidence"] = evidence.key
         summary += ", evaluated again"
-    scores = {rule.name: [tally.scores[rule.name, index] for index in range(rule.items)] for rule in shared.rules}
     findings = []
     if unpaired := sorted(workload.tasks.keys() - shared.tasks.keys()):
         findings.append(
-            warn("no-baseline", f"The incumbent's context cannot hold {some(unpaired)}; only floors apply.")
+            warn("no-baseline", f"The incumbent lacks the context or tools for {some(unpaired)}; only floors apply.")
         )
     if incumbent.chat and not candidate.chat:
         findings.append(hold("base-replaces-chat", "A base model would replace one that chats.", "Use another slot."))
-    return Staged(Baseline(scores, registry.scores(job.brief.slot_name)), summary, tuple(findings), record)
+    return Staged(
+        Baseline(tally.scores_by_task(), registry.scores(job.brief.slot_name)), summary, tuple(findings), record
+    )
 
 
 def _comparable(incumbent: Candidate, candidate: Candidate) -> Candidate:
@@ -108,23 +116,23 @@ def _evaluate(job: Job, version: Version, incumbent: Candidate, tally: Tally, ev
             "Mend that, or triage where it runs. The candidate has not been judged.",
         )
 
-    if incumbent.commit is None and not Path(incumbent.model).is_dir():
-        raise unavailable("its folder is gone.")
-    reference = Reference(name=incumbent.model, revision=incumbent.commit, is_folder=incumbent.commit is None)
+    name, commit = incumbent.model, incumbent.commit
+    if incumbent.conversion:
+        name, commit = str(folder_of(incumbent.conversion.key)), None
+    if commit is None and not Path(name).is_dir():
+        raise unavailable(f"its folder {name} is not on this host.")
     try:
-        checkpoint = metadata.read_checkpoint(metadata.resolve(reference))
+        checkpoint = metadata.read_checkpoint(
+            metadata.resolve(Reference(name=name, revision=commit, is_folder=not commit))
+        )
     except InputError as error:
         raise unavailable(error.message) from error
-    fitted = place(checkpoint, incumbent.flags, job.brief)
-    if fitted.plan and fitted.plan.answer not in ("fits", "marginal"):
-        raise unavailable(f"it does not fit {fitted.plan.where}.")
-    fitted = with_room_to_score(fitted, checkpoint, job.brief, tally.workload.size.longest_scored_tokens)
+    launch = launch_of(incumbent, checkpoint, job.brief, tally.workload)
+    if launch.plan and launch.plan.answer not in ("fits", "marginal"):
+        raise unavailable(f"it does not fit {launch.plan.where}.")
     pull(checkpoint)
     if scan(checkpoint).value != incumbent.digest:
         raise unavailable("its files have changed since it was promoted.")
-    launch = Launch(
-        incumbent, checkpoint.folder, tuple(checkpoint.files), job.brief.machine, fitted.placement, fitted.plan
-    )
     rendering = render_for(checkpoint, incumbent.flags, incumbent.engine, incumbent.trust_remote_code)
     if refusal := bench.boot(launch, "baseline_engine.log"):
         raise unavailable(refusal.message)

@@ -11,11 +11,13 @@ from dropgate.checkpoint.file_checks import check_files
 from dropgate.checkpoint.metadata import Checkpoint
 from dropgate.checkpoint.source import Reference, Source
 from dropgate.checkpoint.tensor_checks import check_tensors
+from dropgate.conversion.recipe import Recipe
 from dropgate.engine.candidate import Sampling
 from dropgate.engine.environment import Engine
 from dropgate.engine.flags import Flags
 from dropgate.engine.support import support_of
 from dropgate.findings import Finding, Staged, apply_waivers, block, note
+from dropgate.fit.architecture import MAX_LAYERS
 from dropgate.fit.families import FAMILIES
 from dropgate.fit.setup import Model
 from dropgate.pipeline.job import Brief
@@ -45,6 +47,11 @@ class Inspection:
     native: bool = False
     sampling: Sampling = Sampling()  # noqa: RUF009 (it is frozen)
     trust_remote_code: bool = False
+
+    def ignored_by(self, recipe: Recipe) -> list[str]:
+        return recipe.ignoring(
+            self.checkpoint.tensors, len(self.model.architecture.layers) if self.model else MAX_LAYERS
+        )
 
 
 def resolve(reference: Reference) -> Staged[Source]:

@@ -1,14 +1,16 @@
 """What a triage was asked to do, checked before anything is started."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from dropgate.checkpoint.source import Reference, parse_reference
 from dropgate.config.site import Site, Slot, load_site, site_path
+from dropgate.conversion.recipe import Recipe, load_recipe
 from dropgate.engine.environment import Engine, choose_engine
 from dropgate.engine.flags import Flags
+from dropgate.errors import InputError
 from dropgate.evaluation.suite import Suite, find_suite, load_suite
 from dropgate.hardware.machine import Machine, this_machine
 
@@ -24,6 +26,8 @@ class Brief:
     engine: Engine
     flags: Flags
     base: bool = False
+    quantize: str = "none"
+    recipe: Recipe | None = None
 
 
 @dataclass(frozen=True)
@@ -36,10 +40,16 @@ class Job:
     held_back: str
     """Why a pass will not be promoted; empty when it will."""
     command: str
+    tags: Mapping[str, str]
 
 
 def plan_brief(
-    slot: str | None = None, vllm_args: Sequence[str] = (), *, base: bool = False, slot_optional: bool = False
+    slot: str | None = None,
+    vllm_args: Sequence[str] = (),
+    *,
+    base: bool = False,
+    quantize: str | None = None,
+    slot_optional: bool = False,
 ) -> Brief:
     site = load_site()
     if slot is None and slot_optional and len(site.slots) > 1:
@@ -48,7 +58,11 @@ def plan_brief(
     machine = this_machine(site)
     engine = choose_engine(site.slots[name].engine, on_cpu=machine.card.is_cpu)
     flags = site.slots[name].vllm_args | Flags.parse(vllm_args)
-    return Brief(site, name, site.slots[name], machine, engine, flags, base)
+    quantize = quantize or site.slots[name].quantize
+    recipe = None if quantize == "none" else load_recipe("nvfp4" if quantize == "auto" else quantize)
+    if recipe and "--quantization" in flags:
+        raise InputError(f"--quantization cannot go with a conversion ({quantize}).", "Keep one of the two.")
+    return Brief(site, name, site.slots[name], machine, engine, flags, base, quantize, recipe)
 
 
 def plan_job(
@@ -60,9 +74,11 @@ def plan_job(
     fresh: bool = False,
     vllm_args: Sequence[str] | None = None,
     base: bool = False,
+    quantize: str | None = None,
+    tags: Mapping[str, str] | None = None,
 ) -> Job:
     reference = parse_reference(model)
-    brief = plan_brief(slot, vllm_args or (), base=base)
+    brief = plan_brief(slot, vllm_args or (), base=base, quantize=quantize)
     own_suite = find_suite(brief.slot.suite, site_path().parent)
     path = find_suite(suite) if suite else own_suite
     if brief.machine.role == "sandbox":
@@ -72,5 +88,6 @@ def plan_job(
     else:
         held_back = "" if promote else "Run it again without --no-promote to promote it; the evidence is reused."
     words = ["dropgate", "triage", model, f"--slot={brief.slot_name}", *([f"--suite={suite}"] if suite else [])]
+    words += [f"--quantize={quantize}"] if quantize else []
     words += ["--base"] * base + ["--no-promote"] * (not promote) + [f"--vllm-arg={arg}" for arg in vllm_args or ()]
-    return Job(reference, brief, Path(path).stem, load_suite(path), fresh, held_back, shlex.join(words))
+    return Job(reference, brief, Path(path).stem, load_suite(path), fresh, held_back, shlex.join(words), tags or {})

@@ -1,6 +1,7 @@
 """Runs a flow by its entrypoint: against PREFECT_API_URL, or else a Prefect server of this home's own."""
 
 import base64
+import functools
 import os
 import secrets
 import sys
@@ -8,6 +9,7 @@ import time
 import urllib.request
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from importlib.metadata import version
 from typing import Any
 
 from filelock import FileLock
@@ -28,13 +30,15 @@ def run_flow(name: str, **parameters: Any) -> Any:
         # One start at a time in a home, since a start migrates the database.
         with FileLock(paths.home("prefect") / "start.lock"):
             server = stack.enter_context(_EmbeddedServer())
-            flow = _load(name)  # The imports take as long as the server's start, so they overlap.
+            flow = load_flow(name)  # The imports take as long as the server's start, so they overlap.
             server.wait_until_ready()
         stack.enter_context(server.selected())
         return flow(**parameters)
 
 
-def _load(name: str) -> Any:
+@functools.cache
+def load_flow(name: str) -> Any:
+    """Never while another flow's file is being loaded: Prefect holds a lock then."""
     from prefect.flows import load_flow_from_entrypoint
 
     return load_flow_from_entrypoint(f"{paths.bundled('flows', f'{name}.py')}:{name}", use_placeholder_flow=False)
@@ -49,7 +53,7 @@ def _run_remotely(name: str, parameters: dict[str, Any]) -> Any:
                 f"Prefect does not answer at PREFECT_API_URL ({type(problem).__name__}).",
                 "Start that server, or unset the variable to run embedded.",
             )
-    return _load(name)(**parameters)
+    return load_flow(name)(**parameters)
 
 
 class _EmbeddedServer(Child):
@@ -60,7 +64,13 @@ class _EmbeddedServer(Child):
         self._url = f"http://127.0.0.1:{port}/api"
         self._auth = f"dropgate:{secrets.token_hex(24)}"
         home = paths.home("prefect")
+        # Finding that there is nothing to migrate takes a second, so it is done once for each version of Prefect.
+        self._migrated = home / f"migrated-{version('prefect')}"
+        current = self._migrated.exists() and (home / "prefect.db").exists()
+        if not current:
+            self._migrated.unlink(missing_ok=True)
         settings = {
+            "PREFECT_SERVER_DATABASE_MIGRATE_ON_START": str(not current),
             "PREFECT_HOME": str(home),
             "PREFECT_SERVER_DATABASE_CONNECTION_URL": f"sqlite+aiosqlite:///{home / 'prefect.db'}",
             "PREFECT_SERVER_API_AUTH_STRING": self._auth,
@@ -84,8 +94,9 @@ class _EmbeddedServer(Child):
                 suppress(OSError),
                 direct.open(urllib.request.Request(f"{self._url}/health", headers=headers), None, 5),
             ):
+                self._migrated.touch()
                 return
-            time.sleep(0.1)
+            time.sleep(0.05)
         raise InfrastructureError(f"The embedded Prefect server did not start: {self.output().strip()[-400:]}")
 
     @contextmanager

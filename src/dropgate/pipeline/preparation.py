@@ -7,9 +7,10 @@ from dropgate.engine.server import Launch
 from dropgate.evaluation.size import token_counter
 from dropgate.evaluation.workload import Workload, build_workload
 from dropgate.findings import Staged, hold, some
-from dropgate.pipeline.fitting import DEFAULT_CONTEXT_TOKENS, Fitted, with_room_to_score
+from dropgate.pipeline.fitting import DEFAULT_CONTEXT_TOKENS, Fitted
 from dropgate.pipeline.inspection import Inspection
 from dropgate.pipeline.job import Job
+from dropgate.pipeline.placing import launch_of
 from dropgate.template.conversations import QUESTION
 from dropgate.values import GIB
 
@@ -45,20 +46,17 @@ def pull(inspection: Inspection) -> Staged[None]:
 
 def scan(job: Job, inspection: Inspection, fitted: Fitted, workload: Workload) -> Staged[Launch]:
     checkpoint = inspection.checkpoint
-    fitted = with_room_to_score(fitted, checkpoint, job.brief, workload.size.longest_scored_tokens)
     scanned = scanning.scan(checkpoint)
     candidate = Candidate(
         model=checkpoint.source.name,
         commit=checkpoint.source.commit,
         digest=scanned.value,
         engine=job.brief.engine,
-        flags=fitted.flags,
+        flags=fitted.flags.shaping(),
         chat=inspection.chat,
         sampling=inspection.sampling,
         trust_remote_code=inspection.trust_remote_code,
     )
-    launch = Launch(
-        candidate, checkpoint.folder, tuple(checkpoint.files), job.brief.machine, fitted.placement, fitted.plan
-    )
-    record = {**scanned.record, "candidate": candidate, "placement": str(fitted.placement)}
+    launch = launch_of(candidate, checkpoint, job.brief, workload, fitted.flags.placement())
+    record = {} if fitted.recipe else {**scanned.record, "candidate": candidate, "placement": str(launch.placement)}
     return Staged(launch, scanned.summary, scanned.findings, record)

@@ -48,6 +48,7 @@ class Run:
             gpu=machine.gpu,
             driver=machine.driver,
             command=job.command,
+            tags=dict(job.tags),
             started_s=time.time(),
         )
 
@@ -55,7 +56,7 @@ class Run:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> bool:
-        if isinstance(error, InputError):
+        if isinstance(error, InputError) and not self.outcome.boot:
             self._envelope.discard()
             return False
         if error is None or isinstance(error, _Ended):

@@ -2,23 +2,28 @@
 
 from dataclasses import dataclass
 
+from dropgate.engine.arithmetic import expected_path, judge_path, observed_path
 from dropgate.engine.bench import Bench
-from dropgate.engine.log import BootFigures
+from dropgate.engine.log import OUT_OF_MEMORY, BootFigures
 from dropgate.engine.probes import PROBES_FORMAT, run_probes
 from dropgate.engine.server import Launch
 from dropgate.engine.subject import Subject
+from dropgate.errors import RequestRefusedError
 from dropgate.evaluation import items
 from dropgate.evaluation.runner import Tally
 from dropgate.evaluation.session import answer, item_results
 from dropgate.evaluation.store import Evidence, evidence_key
+from dropgate.evaluation.trace import stored_trace, take_trace
 from dropgate.evaluation.workload import Workload
 from dropgate.findings import Finding, Staged, apply_waivers
-from dropgate.gate.explain import explain, slid_below_best
+from dropgate.gate.drift import measure_drift
+from dropgate.gate.explain import explain, explain_against_source, slid_below_best
 from dropgate.gate.suite import Gate
 from dropgate.pipeline.baseline import Baseline
-from dropgate.pipeline.fitting import gaps
+from dropgate.pipeline.converting import Reference
 from dropgate.pipeline.inspection import Inspection
 from dropgate.pipeline.job import Job
+from dropgate.pipeline.placing import blame_for_memory, gaps, production_of
 from dropgate.values import Frozen, fingerprint
 
 STORED = "stored evidence"
@@ -38,12 +43,19 @@ class Trial:
     evidence: Evidence
     tally: Tally
     baseline: Baseline
+    reference: Reference
     probes_note: str
     probed: Seen | None
 
 
 def boot(
-    job: Job, inspection: Inspection, launch: Launch, workload: Workload, baseline: Baseline, bench: Bench
+    job: Job,
+    inspection: Inspection,
+    launch: Launch,
+    workload: Workload,
+    baseline: Baseline,
+    reference: Reference,
+    bench: Bench,
 ) -> Staged[Trial]:
     evidence = Evidence(evidence_key(launch.candidate, launch.machine))
     if job.fresh:
@@ -52,6 +64,7 @@ def boot(
     gate = Gate(
         workload.rules,
         baseline.scores,
+        source=reference.scores,
         strictness=slot.policy.gate,
         seed=workload.seed,
         stop_on="either" if job.held_back else "fail",  # A promotion always rests on the whole suite.
@@ -62,20 +75,47 @@ def boot(
     probes_note = f"probes {fingerprint(PROBES_FORMAT, slot.needs.model_dump(), sorted(slot.waive))}"
     subject = Subject(launch.candidate, inspection.rendering, slot.needs, inspection.native, frozenset(slot.waive))
     booted, probed = _recall(evidence, boot_note), _recall(evidence, probes_note)
-    trial = Trial(launch, subject, evidence, tally, baseline, probes_note, probed)
-    record = {"evidence": evidence.key}
-    refused = probed and any(finding.ends_run for finding in apply_waivers(probed.findings, slot.waive))
-    if (booted and booted.findings) or (probed and (refused or gate.settled)):
-        booted = booted or Seen()
-        return Staged(
-            trial, f"not needed: {STORED}", booted.findings, record | {"boot": booted.figures, "reused": True}
+    trial = Trial(launch, subject, evidence, tally, baseline, reference, probes_note, probed)
+    answered = probed and (gate.settled or any(f.ends_run for f in apply_waivers(probed.findings, slot.waive)))
+    traced = reference.trace is None or stored_trace(evidence) is not None
+    reused = bool(booted and (booted.findings or (answered and traced)))
+    if booted is None or not reused:
+        refusal = bench.boot(launch)
+        booted = Seen(findings=(refusal,)) if refusal else Seen(figures=bench.figures)
+        if refusal and OUT_OF_MEMORY.search(refusal.message):  # Not kept: the card may have been in use.
+            booted = Seen(findings=(blame_for_memory(refusal, job.brief),))
+        else:
+            evidence.keep_note(boot_note, booted.model_dump_json())
+    figures, findings = booted.figures, list(booted.findings)
+    record: dict[str, object] = {"evidence": evidence.key, "boot": figures, "reused": reused}
+    if figures:
+        findings += gaps(launch.plan, figures)
+        if launch.is_nvfp4:
+            record["kernel_path"] = path = observed_path(figures.kernels, launch.machine)
+            production = production_of(job.brief)
+            wanted = expected_path(production, launch.candidate.flags, launch.checkpoint.tensors)
+            findings += judge_path(path, wanted, f"production ({production.gpu})", slot.policy.accept_paths)
+    room = f", room for {figures.kv_tokens:,} tokens" if figures and figures.kv_tokens else ""
+    return Staged(
+        trial, f"not needed: {STORED}" if reused else f"{launch.candidate.engine}{room}", tuple(findings), record
+    )
+
+
+def drift(trial: Trial, bench: Bench) -> Staged[None]:
+    """Before the probes, so that it is known of a conversion that they turn down."""
+    if trial.reference.trace is None:
+        return Staged(None, "there is no reference")
+    try:
+        measured = measure_drift(
+            trial.reference.trace, stored_trace(trial.evidence) or take_trace(bench, trial.evidence)
         )
-    refusal = bench.boot(launch)
-    booted = Seen(findings=(refusal,)) if refusal else Seen(figures=bench.figures)
-    evidence.keep_note(boot_note, booted.model_dump_json())
-    room = f", room for {bench.figures.kv_tokens:,} tokens" if bench.figures.kv_tokens and not refusal else ""
-    findings = booted.findings or tuple(gaps(launch.plan, bench.figures))
-    return Staged(trial, f"{launch.candidate.engine}{room}", findings, record | {"boot": booted.figures})
+    except RequestRefusedError as error:
+        if not error.is_about_nan:
+            raise
+        return Staged(None, "its log-probabilities are NaN")
+    return Staged(
+        None, f"top-1 agreement {measured.top1_agreement:.1%}, KL {measured.kl:.3f}", record={"drift": measured}
+    )
 
 
 def probe(trial: Trial, bench: Bench) -> Staged[None]:
@@ -98,8 +138,10 @@ def evaluate(job: Job, trial: Trial, bench: Bench) -> Staged[None]:
     results = tally.gate.results()
     summary = f"{len(tally.gate.counted):,} of {len(tally.gate.order):,} items"
     summary += f" ({stored:,} from {STORED})" if stored else ""
-    findings = (*explain(results, job.brief.slot.policy.gate), *slid_below_best(results, trial.baseline.history))
-    return Staged(None, summary, findings, {"tasks": tuple(results)})
+    strictness, against_source = job.brief.slot.policy.gate, tally.gate.results(against_source=True)
+    findings = [*explain_against_source(against_source, strictness), *explain(results, strictness)]
+    findings += slid_below_best(results, trial.baseline.history)
+    return Staged(None, summary, tuple(findings), {"tasks": tuple(results), "against_source": tuple(against_source)})
 
 
 def _recall(evidence: Evidence, name: str) -> Seen | None:

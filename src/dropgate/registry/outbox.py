@@ -8,7 +8,8 @@ from typing import Self
 
 from filelock import FileLock, Timeout
 
-from dropgate import paths
+from dropgate import paths, progress
+from dropgate.errors import InputError
 from dropgate.registry.outcome import Outcome
 from dropgate.registry.store import Registry
 
@@ -34,7 +35,7 @@ class Envelope:
 
     def deliver(self, registry: Registry) -> Outcome:
         outcome = Outcome.from_json((self.folder / STATE).read_text(encoding="utf-8"))
-        if outcome.run_id is None:
+        if outcome.run_id is None or not registry.has_run(outcome.run_id):
             outcome = registry.open_run(outcome)
             self.keep(outcome)
         registry.log_run(outcome, self.folder)
@@ -49,6 +50,15 @@ class Envelope:
         self._lock.release()
 
 
+def any_run_is_live() -> bool:
+    try:
+        for folder in (path for path in paths.home("outbox").iterdir() if path.is_dir()):
+            Envelope(folder).release()
+    except Timeout:
+        return True
+    return False
+
+
 def deliver_abandoned(registry: Registry) -> None:
     """Runs that were killed, or that ended while MLflow was away."""
     for folder in sorted(path for path in paths.home("outbox").iterdir() if path.is_dir()):
@@ -60,5 +70,7 @@ def deliver_abandoned(registry: Registry) -> None:
             if (folder / STATE).exists():
                 envelope.deliver(registry)
             envelope.discard()
+        except (InputError, ValueError) as error:  # One unreadable record must not hold up the others.
+            progress.say(f"The run in {folder} cannot be delivered: {str(error)[:200]}")
         finally:
             envelope.release()

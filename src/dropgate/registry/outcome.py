@@ -3,13 +3,14 @@
 import json
 from typing import Any, Literal, Self
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, Field
 
 from dropgate.engine.candidate import Candidate
 from dropgate.engine.log import BootFigures
 from dropgate.errors import InputError
 from dropgate.findings import Finding, Severity, Verdict, worst_first
 from dropgate.fit.plan import Plan
+from dropgate.gate.drift import Drift
 from dropgate.gate.task import TaskResult
 from dropgate.values import Frozen
 
@@ -23,6 +24,13 @@ class StageTime(Frozen):
     summary: str
 
 
+class Savings(Frozen):
+    source_gib: float
+    converted_gib: float
+    kv_room_gained_gib: float | None
+    """On production's card."""
+
+
 class Outcome(Frozen):
     model_config = ConfigDict(extra="ignore")
 
@@ -33,6 +41,11 @@ class Outcome(Frozen):
     next_step: str = ""
     findings: tuple[Finding, ...] = ()
     tasks: tuple[TaskResult, ...] = ()
+    against_source: tuple[TaskResult, ...] = ()
+    """After a conversion, the same tasks against its own source."""
+    drift: Drift | None = None
+    savings: Savings | None = None
+    kernel_path: str | None = None
     promoted: bool = False
     version: int | None = None
     """The model version that holds this candidate."""
@@ -49,6 +62,7 @@ class Outcome(Frozen):
     gpu: str
     driver: str = ""
     command: str = ""
+    tags: dict[str, str] = Field(default_factory=dict)
     started_s: float
     stages: tuple[StageTime, ...] = ()
 
@@ -80,4 +94,8 @@ class Outcome(Frozen):
             return self.updated(verdict=verdict, reason=deciding[0].message, next_step=deciding[0].fix)
         compared = any(task.baseline_score is not None for task in self.tasks)
         against = f"within its margin of version {self.incumbent_version}" if compared else "at or above its floor"
-        return self.updated(verdict=verdict, reason=f"Every blocking task of {self.suite} is {against}.", next_step="")
+        against += ", and within its margin of the source" if self.against_source else ""
+        path = f" NVFP4 ran {self.kernel_path}." if self.kernel_path else ""
+        return self.updated(
+            verdict=verdict, reason=f"Every blocking task of {self.suite} is {against}.{path}", next_step=""
+        )

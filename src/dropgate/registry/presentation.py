@@ -10,9 +10,14 @@ from dropgate.registry.outcome import FILE_NAME, Outcome
 
 
 def tags(outcome: Outcome) -> dict[str, str]:
+    commit = f"@{outcome.commit[:7]}" if outcome.commit else ""
+    recipe = outcome.candidate.conversion.recipe if outcome.candidate and outcome.candidate.conversion else None
     return _texts(
         {
-            "mlflow.runName": PurePosixPath(outcome.model).name + (f"@{outcome.commit[:7]}" if outcome.commit else ""),
+            "mlflow.runName": " ".join(filter(None, (PurePosixPath(outcome.model).name + commit, recipe))),
+            "recipe": recipe,
+            "kernel_path": outcome.kernel_path,
+            **outcome.tags,
             "mlflow.note.content": description(outcome),
             "dropgate_format": outcome.format,
             "verdict": outcome.verdict.value,
@@ -37,13 +42,14 @@ def metrics(outcome: Outcome) -> dict[str, float]:
     for stage in outcome.stages:
         values[f"seconds/{stage.name}"] = stage.seconds
     for task in outcome.tasks:
-        name = re.sub(r"[^\w.\-]", "_", task.name)
+        name = _metric_name(task.name)
         values |= {f"score/{name}": task.score, f"items_used/{name}": task.items_used}
         values |= {f"difference/{name}": task.difference}
     for prefix, plan in zip(("predicted", "production"), outcome.fit, strict=False):
         values |= {f"{prefix}/{name}": getattr(plan, name, None) for name in BootFigures.model_fields}
-    if outcome.boot:
-        values |= {f"vllm/{name}": value for name, value in outcome.boot.model_dump().items()}
+    values |= {f"recovery/{_metric_name(task.name)}": task.recovery_percent for task in outcome.against_source}
+    for prefix, figures in (("vllm", outcome.boot), ("drift", outcome.drift), ("conversion", outcome.savings)):
+        values |= {f"{prefix}/{name}": value for name, value in figures or ()}
     return {name: float(value) for name, value in values.items() if isinstance(value, int | float)}
 
 
@@ -59,21 +65,30 @@ def version_tags(outcome: Outcome, candidate: Candidate) -> dict[str, str]:
     identity = {"model": candidate.model, "commit": candidate.commit, "digest": candidate.digest}
     context = {"dropgate_format": candidate.format, "engine": candidate.engine, "previous": outcome.incumbent_version}
     scores = json.dumps({task.identity: task.score for task in outcome.tasks[:40]})  # A tag holds 5,000 characters.
-    return _texts(identity | _settings(candidate) | context | {"scores": scores})
+    return _texts(identity | _settings(candidate) | context | {"scores": scores, "kernel_path": outcome.kernel_path})
 
 
 def description(outcome: Outcome) -> str:
-    lines = [f"**{outcome.verdict.value}** at {outcome.stage}. {_plain(outcome.reason)}"]
+    lines = [f"**{outcome.verdict.value}** at {outcome.stage}. {as_markdown_text(outcome.reason)}"]
     if outcome.next_step:
-        lines.append(f"Next: {_plain(outcome.next_step)}")
+        lines.append(f"Next: {as_markdown_text(outcome.next_step)}")
     return "\n\n".join(lines)
 
 
 def _settings(candidate: Candidate) -> dict[str, object]:
-    return {"candidate_id": candidate.id, "flags": candidate.flags, "sampling": candidate.sampling.model_dump_json()}
+    settings = {
+        "candidate_id": candidate.id,
+        "flags": candidate.flags,
+        "sampling": candidate.sampling.model_dump_json(),
+    }
+    return settings | {"conversion": candidate.conversion and candidate.conversion.model_dump_json()}
 
 
-def _plain(text: str) -> str:
+def _metric_name(task: str) -> str:
+    return re.sub(r"[^\w.\-]", "_", task)
+
+
+def as_markdown_text(text: str) -> str:
     """Messages quote strangers' files, which must not turn into links, images or markup."""
     return re.sub(r"([\\`*_\[\]<>!|&:@#~])", r"\\\1", " ".join(text.split()))
 

@@ -14,6 +14,7 @@ import mlflow
 from filelock import FileLock
 from mlflow.entities import Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
+from pydantic import Field
 
 from dropgate import paths
 from dropgate.engine.candidate import Candidate
@@ -34,6 +35,8 @@ class Version(Frozen):
     model: str
     run_id: str
     candidate_id: str
+    kernel_path: str | None = Field(default=None, exclude=True)
+    scores: dict[str, float] = Field(default_factory=dict, exclude=True)
 
 
 class RunSummary(Frozen):
@@ -71,8 +74,12 @@ class Registry:
     def open_run(self, outcome: Outcome) -> Outcome:
         with _reaching():
             run = self._client.create_run(self._experiment, int(outcome.started_s * 1000), run_name=outcome.model)
-        url = f"{ui_address()}/#/experiments/{self._experiment}/runs/{run.info.run_id}"
-        return outcome.updated(run_id=run.info.run_id, url=url)
+        return outcome.updated(run_id=run.info.run_id, url=self._url(run.info.run_id))
+
+    def has_run(self, run_id: str) -> bool:
+        with _reaching(), _unless("RESOURCE_DOES_NOT_EXIST"):
+            return bool(self._client.get_run(run_id).info.lifecycle_stage == "active")
+        return False
 
     def log_run(self, outcome: Outcome, artifacts: Path | None) -> None:
         """Safe to repeat. The tags go last, so a run that shows a verdict is complete."""
@@ -122,6 +129,32 @@ class Registry:
             runs = self._client.search_runs([self._experiment], " AND ".join(clauses), max_results=most)
         return [_summary(run) for run in runs]
 
+    def parent_run(self, key: str, name: str) -> tuple[str, str]:
+        """The id and the address of the sweep's run with this key, which is made if there is none."""
+        with _reaching():
+            found = self._client.search_runs([self._experiment], f"tags.sweep = '{key}'", max_results=1)
+            tags = {"sweep": key, "dropgate_format": "1"}
+            run = found[0] if found else self._client.create_run(self._experiment, tags=tags, run_name=name)
+        return run.info.run_id, self._url(run.info.run_id)
+
+    def close_parent(self, run_id: str, description: str, artifacts: Path) -> None:
+        with _reaching():
+            self._client.log_artifacts(run_id, str(artifacts))
+            self._client.set_tag(run_id, "mlflow.note.content", description[:5000])
+            self._client.set_terminated(run_id)
+
+    def is_closed(self, run_id: str) -> bool:
+        with _reaching():
+            return bool(self._client.get_run(run_id).info.status == "FINISHED")
+
+    def _url(self, run_id: str) -> str:
+        return f"{ui_address()}/#/experiments/{self._experiment}/runs/{run_id}"
+
+    def versions(self, slot: str) -> list[Version]:
+        with _reaching():
+            found = self._client.search_model_versions(f"name = '{slot}'")
+        return [_version(each.version, each.run_id, each.tags) for each in found if "candidate_id" in each.tags]
+
     def slots(self) -> list[str]:
         with _reaching():
             return [model.name for model in self._client.search_registered_models("tags.dropgate_format = '1'")]
@@ -141,9 +174,7 @@ class Registry:
 
     def scores(self, slot: str) -> dict[int, dict[str, float]]:
         """What each version scored when it was made, by task."""
-        with _reaching():
-            versions = self._client.search_model_versions(f"name = '{slot}'")
-        return {int(version.version): json.loads(version.tags.get("scores", "{}")) for version in versions}
+        return {version.version: version.scores for version in self.versions(slot)}
 
     def register(self, outcome: Outcome, candidate: Candidate) -> Version:
         """The slot's version of this candidate, which is made only if there is none."""
@@ -170,7 +201,8 @@ class Registry:
 
 
 def _version(number: str, run_id: str | None, tags: Mapping[str, str]) -> Version:
-    return Version(version=int(number), model=tags["model"], run_id=str(run_id), candidate_id=tags["candidate_id"])
+    named = {name: tags[name] for name in ("model", "candidate_id", "kernel_path") if name in tags}
+    return Version(version=int(number), run_id=str(run_id), scores=json.loads(tags.get("scores", "{}")), **named)
 
 
 def _summary(run: Run) -> RunSummary:

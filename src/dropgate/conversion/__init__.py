@@ -1,0 +1,1 @@
+"""Quantising a checkpoint with llm-compressor, and verifying the result."""

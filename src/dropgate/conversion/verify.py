@@ -1,0 +1,153 @@
+"""Is a conversion possible, and is its output what was asked for? NVFP4 goes wrong quietly."""
+
+import filecmp
+import math
+import re
+import stat
+import struct
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from dropgate.checkpoint.metadata import Checkpoint
+from dropgate.checkpoint.source import INDEX
+from dropgate.conversion.recipe import Recipe, is_ignored, module_of
+from dropgate.findings import Finding, block, some
+from dropgate.fit.inventory import DRAFT, LAYER
+from dropgate.fit.precision import NVFP4_BITS
+
+GROUP = 16
+SIZE_TOLERANCE = 0.02
+REWRITTEN = ("config.json", INDEX)
+FUSED = ((r"[qkv]_proj$", "qkv"), (r"(gate|up)_proj$|w[13]$", "gate_up"), (r"(q_a_proj|kv_a_proj_with_mqa)$", "qkv_a"))
+"""vLLM runs each of these groups as one matrix, with one global scale."""
+SPLIT_BY_INPUT = re.compile(r"(o_proj|down_proj|w2|dense)$")
+
+
+def to_quantise(source: Checkpoint, ignore: Sequence[str]) -> dict[str, tuple[int, ...]]:
+    """The linear layers and stacked experts, with their shapes."""
+    return {
+        module_of(name): tensor.shape
+        for name, tensor in source.tensors.items()
+        if len(tensor.shape) > 1 and "bias" not in name and not is_ignored(module_of(name), ignore)
+        if name.endswith(".weight") or ".experts." in name
+    }
+
+
+def check_widths(source: Checkpoint, recipe: Recipe, ignore: Sequence[str], cards: int) -> Iterator[Finding]:
+    odd = [
+        f"{module} ({shape[-1]}{f' over {cards} cards' if split and cards > 1 else ''})"
+        for module, shape in to_quantise(source, ignore).items()
+        for split in [SPLIT_BY_INPUT.search(module)]
+        if recipe.kind == "nvfp4" and shape[-1] % (GROUP * (cards if split else 1))
+    ]
+    if odd:
+        message = f"NVFP4 needs input widths that are multiples of {GROUP} on each card: {some(odd, 2)}."
+        yield block("cannot-convert", message, "Use fp8, fewer cards, or a recipe that ignores those layers.")
+
+
+def predicted_bytes(source: Checkpoint, recipe: Recipe, ignore: Sequence[str]) -> float:
+    shapes = to_quantise(source, ignore)
+    kept = sum(tensor.size_bytes for name, tensor in source.tensors.items() if module_of(name) not in shapes)
+    if recipe.kind == "nvfp4":
+        return kept + sum(map(math.prod, shapes.values())) * NVFP4_BITS / 8
+    return kept + sum(math.prod(shape) + 2 * math.prod(shape[:-1]) for shape in shapes.values())  # A scale a row.
+
+
+@dataclass(frozen=True)
+class Facts:
+    source: Checkpoint
+    output: Checkpoint
+    recipe: Recipe
+    ignore: Sequence[str]
+
+    @property
+    def packed(self) -> list[str]:
+        tensors = self.output.tensors.items()
+        return [
+            name.rpartition(".")[0]
+            for name, t in tensors
+            if name.endswith("_packed") or (name.endswith(".weight") and t.dtype == "F8_E4M3")
+        ]
+
+    def global_scales(self) -> dict[str, float]:
+        found = {}
+        for shard in self.output.shards:
+            with (self.output.folder / shard.name).open("rb") as file:
+                for name, tensor in shard.tensors.items():
+                    if name.endswith("_global_scale"):
+                        file.seek(tensor.start)
+                        found[name] = struct.unpack("<f", file.read(4))[0] if tensor.dtype == "F32" else math.nan
+        return found
+
+
+def packed_or_ignored(facts: Facts) -> Iterator[Finding]:
+    declared = facts.output.config.get("quantization_config", {}).get("ignore") or []
+    packed = set(facts.packed)
+    # What we leave alone may be absent from the declared list only if it is no linear layer, as embeddings are not.
+    not_linear = [pattern for pattern in facts.ignore if re.search(r"embed|conv1d|gate\$|router", pattern)]
+    neither = [
+        module
+        for module in to_quantise(facts.output, [*declared, *not_linear])
+        if module not in packed
+        and not re.search(r"_(scale|packed)$", module)
+        and LAYER.search(module)
+        and not DRAFT.search(module)
+    ]
+    if neither:
+        yield block("conversion-incomplete", f"Neither packed nor in the ignore list: {some(neither)}.")
+    if touched := sorted(module for module in packed if is_ignored(module, [*facts.ignore, *declared])):
+        yield block("conversion-overreach", f"Packed, though they should have been left alone: {some(touched)}.")
+
+
+def scales_sound(facts: Facts) -> Iterator[Finding]:
+    wanted = ["weight_scale", *["weight_global_scale"] * (facts.recipe.kind == "nvfp4")]
+    wanted += ["input_global_scale"] * (facts.recipe.scheme == "NVFP4")
+    missing = [
+        name for module in facts.packed for scale in wanted if (name := f"{module}.{scale}") not in facts.output.tensors
+    ]
+    scales = facts.global_scales()
+    if bad := missing + [name for name, value in scales.items() if not 0 < value < math.inf]:
+        yield block(
+            "conversion-scales",
+            f"Scales are missing, zero or not finite, as for an expert never calibrated: {some(bad)}.",
+        )
+        return
+    groups = defaultdict(set)
+    for name, value in scales.items():
+        module, _, scale = name.rpartition(".")
+        for pattern, fused in FUSED:
+            if re.search(pattern, module):
+                groups[f"{module.rpartition('.')[0]}.{fused}.{scale}"].add(value)
+    if unequal := [name for name, values in groups.items() if len(values) > 1]:
+        yield block("conversion-fused-scales", f"Layers that vLLM fuses have different global scales: {some(unequal)}.")
+
+
+def files_kept(facts: Facts) -> Iterator[Finding]:
+    names = {*facts.source.source.metadata_files(), *facts.output.source.metadata_files()} - {*REWRITTEN}
+    same, _, _ = filecmp.cmpfiles(facts.source.folder, facts.output.folder, sorted(names), shallow=False)
+    if changed := sorted(names - {*same}):
+        yield block("conversion-changed-files", f"These differ from the source's: {some(changed)}.")
+    if private := [
+        name for name in (".", *facts.output.files) if not (facts.output.folder / name).stat().st_mode & stat.S_IROTH
+    ]:
+        yield block("conversion-unreadable", f"Another user cannot read {some(private)}.")
+
+
+def size_as_predicted(facts: Facts) -> Iterator[Finding]:
+    expected = predicted_bytes(facts.source, facts.recipe, facts.ignore)
+    actual = sum(tensor.size_bytes for tensor in facts.output.tensors.values())
+    if abs(actual / expected - 1) > SIZE_TOLERANCE:
+        yield block("conversion-size", f"The weights have {actual:,} bytes, and should have about {expected:,.0f}.")
+
+
+CHECKS: tuple[Callable[[Facts], Iterator[Finding]], ...] = (
+    packed_or_ignored,
+    scales_sound,
+    files_kept,
+    size_as_predicted,
+)
+
+
+def verify(facts: Facts) -> list[Finding]:
+    return [finding for check in CHECKS for finding in check(facts)]

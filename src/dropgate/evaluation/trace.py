@@ -1,0 +1,38 @@
+"""A model's next-token distributions on the project's own prose, for measuring drift."""
+
+import asyncio
+
+from dropgate import paths
+from dropgate.engine.bench import Bench
+from dropgate.engine.client import Client
+from dropgate.evaluation.store import Evidence
+from dropgate.gate.drift import TOP, Trace
+from dropgate.values import fingerprint
+
+
+def passages() -> list[str]:
+    return paths.bundled("evals", "tasks", "prose.txt").read_text(encoding="utf-8").splitlines()
+
+
+def stored_trace(evidence: Evidence) -> Trace | None:
+    text = evidence.note(_note_name())
+    return None if text is None else Trace.model_validate_json(text)
+
+
+def take_trace(bench: Bench, evidence: Evidence) -> Trace:
+    async def one(client: Client, passage: str) -> tuple[list[int], list[dict[int, float]]]:
+        ids = await client.tokenize(passage, special=True)
+        return ids[1:], await client.top_logprobs(ids, TOP)
+
+    async def work(client: Client) -> Trace:
+        parts = await asyncio.gather(*(one(client, passage) for passage in passages()))
+        tokens = tuple(token for ids, _ in parts for token in ids)
+        return Trace(tokens=tokens, logprobs=tuple(place for _, places in parts for place in places))
+
+    trace = bench.use(work)
+    evidence.keep_note(_note_name(), trace.model_dump_json())
+    return trace
+
+
+def _note_name() -> str:
+    return f"trace {fingerprint(passages(), TOP)}"

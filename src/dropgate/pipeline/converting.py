@@ -1,0 +1,142 @@
+"""The stages that only a conversion has: making it, and evaluating the source that it is held against."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from dropgate import progress
+from dropgate.checkpoint.metadata import Checkpoint
+from dropgate.conversion import shelf
+from dropgate.conversion.calibration import FALLBACK, load_calibration
+from dropgate.conversion.converter import CONVERTER, LOG_NAME, Order
+from dropgate.engine.bench import Bench
+from dropgate.engine.candidate import Conversion
+from dropgate.engine.flags import Flags
+from dropgate.engine.server import Launch
+from dropgate.evaluation import items
+from dropgate.evaluation.runner import Tally
+from dropgate.evaluation.session import answer, item_results
+from dropgate.evaluation.store import Evidence, evidence_key
+from dropgate.evaluation.trace import passages, stored_trace, take_trace
+from dropgate.evaluation.workload import Workload
+from dropgate.findings import Finding, Staged, hold, note, warn
+from dropgate.fit.plan import make_plan
+from dropgate.fit.setup import Model
+from dropgate.gate.drift import Trace
+from dropgate.gate.suite import Gate
+from dropgate.gate.task import Score
+from dropgate.pipeline.fitting import Fitted
+from dropgate.pipeline.inspection import Inspection
+from dropgate.pipeline.job import Job
+from dropgate.pipeline.placing import launch_of, place, production_of
+from dropgate.registry.outcome import Savings
+from dropgate.values import GIB
+
+KERNEL_FLAGS = ("--linear-backend", "--moe-backend")
+
+
+@dataclass(frozen=True)
+class Reference:
+    """The source's side of the comparison. Empty when this bench cannot run it."""
+
+    scores: Mapping[str, Sequence[Score]] | None = None
+    trace: Trace | None = None
+
+
+def convert(
+    job: Job, inspection: Inspection, fitted: Fitted, source: Launch, workload: Workload, bench: Bench
+) -> Staged[Launch]:
+    if (recipe := fitted.recipe) is None:
+        return Staged(source, "not needed")
+    checkpoint, candidate = inspection.checkpoint, source.candidate
+    data = load_calibration(job.brief.site.calibration, _evaluated(workload)) if recipe.calibrated else None
+    template = candidate.flags.text("--chat-template")
+    renders = inspection.chat and not inspection.native
+    order = Order(
+        checkpoint,
+        candidate.digest,
+        recipe,
+        inspection.ignored_by(recipe),
+        data,
+        renders,
+        template,
+        candidate.trust_remote_code,
+    )
+
+    def take_card() -> str:
+        bench.lease(source.machine)
+        return source.machine.visible.partition(",")[0]
+
+    output, digest, made = shelf.obtain(order, bench.folder / LOG_NAME, take_card)
+    conversion = Conversion(
+        recipe=recipe.name,
+        key=order.key,
+        source_digest=candidate.digest,
+        calibration=data and data.name,
+        converter=CONVERTER,
+    )
+    converted = candidate.model_copy(update={"digest": digest, "conversion": conversion})
+    launch = launch_of(converted, output, job.brief, workload, fitted.flags.placement())
+    before, after = (sum(tensor.size_bytes for tensor in each.tensors.values()) / GIB for each in (checkpoint, output))
+    savings = Savings(
+        source_gib=before, converted_gib=after, kv_room_gained_gib=_room_gained(job, inspection, output, fitted)
+    )
+    shelf.check_engine_reads(candidate.engine, output)
+    findings = []
+    if data:
+        told = f"Calibrated on {len(data.conversations)} conversations of {data.name}"
+        told += f"; {data.dropped} that overlap the suite were left out." if data.dropped else "."
+        fix = "Give the site's calibration a few hundred conversations like production's."
+        findings.append(warn("calibration", told, fix) if data.name == FALLBACK else note("calibration", told))
+    summary = f"{recipe.name}, {before:.2f} to {after:.2f} GiB" + ("" if made else ", made earlier")
+    record = {"candidate": converted, "digest": digest, "savings": savings, "placement": str(launch.placement)}
+    return Staged(launch, summary, tuple(findings), record)
+
+
+def reference(job: Job, inspection: Inspection, source: Launch, workload: Workload, bench: Bench) -> Staged[Reference]:
+    """The source as it is if the bench holds that, and otherwise in FP8."""
+    plain = source.candidate.flags.without(*(flag for flag in KERNEL_FLAGS if flag not in job.brief.flags))
+    options = (
+        source.candidate.model_copy(update={"flags": plain | extra})
+        for extra in (Flags(), Flags.of(quantization="fp8"))
+    )
+    launches = [launch_of(candidate, inspection.checkpoint, job.brief, workload) for candidate in options]
+    launch = next((each for each in launches if each.plan is None or each.plan.fits), None)
+    if launch is None:
+        message = "The source does not fit this bench even in FP8, so the conversion is not held against it."
+        return Staged(Reference(), "none", (hold("no-reference", message, "Triage it on larger cards."),))
+    evidence = Evidence(evidence_key(launch.candidate, launch.machine))
+    tally = Tally(workload, Gate(workload.rules, seed=workload.seed), evidence.replies())
+    trace = stored_trace(evidence)
+    if booted := trace is None or not tally.gate.settled:
+        progress.say("Booting the source, which the conversion is held against.")
+        if refusal := bench.boot(launch, "source_engine.log"):
+            message = f"The source does not run, so the conversion is not held against it. {refusal.message}"
+            return Staged(Reference(), "none", (hold("no-reference", message, refusal.fix),))
+        trace = trace or take_trace(bench, evidence)
+        answer(bench, launch, inspection.rendering, tally, evidence)
+        bench.stop()
+    items.write_items(bench.folder / "source_items.jsonl", item_results(tally))
+    findings: tuple[Finding, ...] = ()
+    if launch is not launches[0]:
+        findings = (
+            warn("reference-is-fp8", "The source does not fit this bench, so the reference is the source in FP8."),
+        )
+    summary = ("the source in FP8" if findings else "the source") + ("" if booted else ", from stored evidence")
+    return Staged(Reference(tally.scores_by_task(), trace), summary, findings)
+
+
+def _room_gained(job: Job, inspection: Inspection, output: Checkpoint, fitted: Fitted) -> float | None:
+    """For KV cache, on each of the production cards that the conversion would run on."""
+    if inspection.model is None:
+        return None
+    converted = Model.read(output.documents, output.tensors, fitted.flags)
+    placed = place(converted, fitted.flags, production_of(job.brief), job.brief)
+    return make_plan(replace(placed.setup, model=inspection.model)).weights_gib - placed.plan.weights_gib
+
+
+def _evaluated(workload: Workload) -> Iterator[str]:
+    """Each item's own question, without the examples before it; and the text that drift is measured on."""
+    yield from passages()
+    for task in workload.tasks.values():
+        for request in (item.requests[0] for item in task.items):
+            yield (str(request.messages[-1]["content"]) if request.messages else request.prompt)[-items.PROMPT_TAIL :]

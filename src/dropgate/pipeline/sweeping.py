@@ -1,0 +1,147 @@
+"""A sweep's variants, which of them are done already, and what it recommends."""
+
+import statistics
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from dropgate import progress
+from dropgate.checkpoint.metadata import read_checkpoint, resolve
+from dropgate.checkpoint.source import parse_reference
+from dropgate.config.site import load_site
+from dropgate.conversion.converter import CONVERTER
+from dropgate.conversion.recipe import load_recipe
+from dropgate.engine.candidate import Candidate
+from dropgate.errors import DropgateError
+from dropgate.findings import Verdict
+from dropgate.pipeline.job import plan_job
+from dropgate.registry.outcome import Outcome
+from dropgate.registry.store import Registry
+from dropgate.values import Frozen, fingerprint
+
+
+class Variant(Frozen):
+    model: str
+    slot: str
+    recipe: str
+    key: str = ""
+    """The same as long as a triage of it would be the same."""
+    promotes: bool = False
+    problem: str = ""
+
+
+class Result(Frozen):
+    model: str
+    slot: str
+    recipe: str
+    verdict: Verdict
+    reason: str
+    run_id: str | None = None
+    size_gib: float | None = None
+    source_gib: float | None = None
+    recovery_percent: float | None = None
+    """The mean over the tasks, against the source."""
+    top1_agreement: float | None = None
+    skipped: bool = False
+    recommended: bool = False
+    promoted: bool = False
+
+    @classmethod
+    def of(cls, variant: Variant, outcome: Outcome | str, *, skipped: bool = False) -> "Result":
+        """`outcome` is a message when no triage could be started."""
+        names = variant.model_dump(include={"model", "slot", "recipe"})
+        if isinstance(outcome, str):
+            return cls(**names, verdict=Verdict.ERROR, reason=outcome)
+        recoveries = [task.recovery_percent for task in outcome.against_source if task.recovery_percent is not None]
+        return cls(
+            **names,
+            verdict=outcome.verdict,
+            reason=outcome.reason,
+            run_id=outcome.run_id,
+            size_gib=outcome.savings and outcome.savings.converted_gib,
+            source_gib=outcome.savings and outcome.savings.source_gib,
+            recovery_percent=statistics.fmean(recoveries) if recoveries else None,
+            top1_agreement=outcome.drift and outcome.drift.top1_agreement,
+            skipped=skipped,
+        )
+
+
+class SweepOutcome(Frozen):
+    results: tuple[Result, ...] = ()
+    run_id: str | None = None
+    url: str | None = None
+
+
+def plan_variants(
+    registry: Registry, models: Sequence[str] | None, recipes: Sequence[str] | None, slot: str | None
+) -> list[Variant]:
+    site = load_site()
+    names = [load_recipe(name).name for name in recipes or site.sweep.recipes]
+    if models := models or site.sweep.models:
+        sources = [(model, site.slot_name(slot or site.sweep.slot)) for model in models]
+    else:
+        held = {name: registry.incumbent(name) for name in ([site.slot_name(slot)] if slot else site.slots)}
+        serving = {name: registry.candidate(version) for name, version in held.items() if version}
+        sources = [(candidate.reference, name) for name, candidate in serving.items() if _convertible(candidate)]
+    variants = [Variant(model=model, slot=name, recipe=recipe) for model, name in sources for recipe in names]
+    return [_keyed(variant) for variant in dict.fromkeys(variants)]
+
+
+def sweep_key(variants: Sequence[Variant]) -> str:
+    return fingerprint([variant.model_dump() for variant in variants])[:32]
+
+
+def earlier_result(registry: Registry, variant: Variant) -> Result | None:
+    """A variant that ended in `error` is not done."""
+    if variant.problem:
+        return Result.of(variant, variant.problem)
+    runs = (run for run in registry.recent_runs(1, variant=variant.key) if run.verdict != Verdict.ERROR)
+    outcome = next((registry.outcome(run.run_id) for run in runs), None)
+    return Result.of(variant, outcome, skipped=True) if outcome and _still_holds(registry, outcome) else None
+
+
+def _still_holds(registry: Registry, outcome: Outcome) -> bool:
+    """Not against another incumbent, unless that is itself a conversion of the same source."""
+    version, conversion = registry.incumbent(outcome.slot), outcome.candidate and outcome.candidate.conversion
+    if version is None or version.version == outcome.incumbent_version or not conversion:
+        return True
+    theirs = registry.candidate(version).conversion
+    return theirs is not None and theirs.source_digest == conversion.source_digest
+
+
+def recommend(results: Sequence[Result]) -> list[Result]:
+    """For each model and slot, the smallest variant that passed; of two alike in size, the closer to the source."""
+    best: dict[tuple[str, str], Result] = {}
+    passed = [result for result in results if result.verdict is Verdict.PASS and result.size_gib]
+    for result in sorted(passed, key=lambda result: (float(f"{result.size_gib:.2e}"), -(result.top1_agreement or 0))):
+        best.setdefault((result.model, result.slot), result)
+    return [result.model_copy(update={"recommended": result in best.values()}) for result in results]
+
+
+def _convertible(candidate: Candidate) -> bool:
+    """An incumbent that its publisher quantised has no variants."""
+    with suppress(DropgateError):  # Its triage will say what is wrong.
+        checkpoint = read_checkpoint(resolve(parse_reference(candidate.reference)), tokenizer=False)
+        if "quantization_config" in checkpoint.config:
+            progress.say(f"{candidate.model} is already quantised, and is left out.")
+            return False
+    return True
+
+
+def _keyed(variant: Variant) -> Variant:
+    try:
+        job = plan_job(variant.model, slot=variant.slot, quantize=variant.recipe)
+        source = resolve(job.reference)
+    except DropgateError as error:
+        return variant.model_copy(update={"problem": str(error)})
+    brief, data = job.brief, job.brief.site.calibration.file
+    files = [] if source.commit else [Path(source.name, name) for name in sorted(source.files)]
+    files += [path for path in (data, *(task.file for task in job.suite.tasks)) if path and path.exists()]
+    key = fingerprint(
+        str(source),
+        [(path, path.stat().st_size, path.stat().st_mtime_ns) for path in files],
+        (brief.recipe and brief.recipe.document, brief.site.calibration.model_dump(), CONVERTER),
+        (variant.slot, brief.slot.model_dump(), job.suite.model_dump()),
+        (brief.engine.model_dump(), brief.machine.gpu, brief.machine.driver),
+    )
+    return variant.model_copy(update={"key": key[:32], "promotes": brief.slot.policy.sweep_promotes})

@@ -1,0 +1,100 @@
+"""The real sweep and gc commands, on a scripted model that every recipe leaves unharmed."""
+
+import json
+
+import mlflow
+import pytest
+import yaml
+from prefect.client.schemas.schedules import CronSchedule
+
+from dropgate.checkpoint.metadata import read_checkpoint, resolve
+from dropgate.checkpoint.pull import pull
+from dropgate.checkpoint.source import parse_reference
+from dropgate.pipeline.cleaning import collect
+from dropgate.pipeline.sweeping import plan_variants
+from dropgate.registry.store import Registry
+from tests.support.command import ROOT, run, run_json
+from tests.support.scripted import scripted_model
+from tests.support.tiny import Tiny
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def swept(tmp_path_factory):
+    home = tmp_path_factory.mktemp("sweep")
+    Tiny(home / "broken").remove("model.safetensors")
+    (home / "items.csv").write_text("prompt,answer\n" + "".join(f"Sum number {n}?,4\n" for n in range(30)))
+    (home / "suite.yaml").write_text("tasks: [{name: sums, file: items.csv, floor: 90%, margin_points: 10}]")
+    slot = {"suite": "suite.yaml", "sampling": {"thinking_tokens": 24}, "policy": {"sweep_promotes": True}}
+    models = [str(home / "gone"), str(home / "broken"), str(scripted_model(home / "model"))]
+    sweep = {"models": models, "recipes": ["fp8", "nvfp4a16"]}
+    (home / "site.yaml").write_text(json.dumps({"slots": {"default": slot}, "sweep": sweep}))
+    return home, run_json("sweep", code=4, env={"DROPGATE_HOME": home})
+
+
+@pytest.fixture(autouse=True)
+def home(swept, monkeypatch):
+    monkeypatch.setenv("DROPGATE_HOME", str(swept[0]))
+    return swept[0]
+
+
+@pytest.fixture
+def client(home):
+    return mlflow.MlflowClient(f"sqlite:///{home}/mlflow.db", f"sqlite:///{home}/mlflow.db")
+
+
+def all_runs(client):
+    return client.search_runs([client.get_experiment_by_name("dropgate").experiment_id])
+
+
+def test_it_carries_on_past_failures_and_promotes_the_smallest_that_passed(swept):
+    results = swept[1]["results"]
+    assert [result["verdict"] for result in results] == ["error"] * 2 + ["fail"] * 2 + ["pass"] * 2, results
+    assert [(r["recipe"], r["promoted"]) for r in results if r["recommended"]] == [("nvfp4a16", True)]
+    assert results[5]["size_gib"] < results[4]["size_gib"] < results[4]["source_gib"]
+    assert Registry().candidate(Registry().incumbent("default")).conversion.recipe == "nvfp4a16"
+
+
+def test_one_parent_holds_a_child_each_and_the_source_is_booted_once(swept, client):
+    parent = swept[1]["run_id"]
+    children = [each.info.run_id for each in all_runs(client) if each.data.tags.get("mlflow.parentRunId") == parent]
+    assert {result["run_id"] for result in swept[1]["results"][2:]} <= set(children)
+    assert [file.path for child in children for file in client.list_artifacts(child)].count("source_engine.log") == 1
+    assert {file.path for file in client.list_artifacts(parent)} == {"sweep.json", "quality-against-size.png"}
+    assert "nvfp4a16 is the smallest that passed" in client.get_run(parent).data.tags["mlflow.note.content"]
+
+
+def test_a_second_sweep_does_nothing(swept, client, home):
+    before = len(all_runs(client))
+    again = run_json("sweep", code=4)
+    assert all(result["skipped"] for result in again["results"][2:])
+    assert (again["run_id"], len(all_runs(client))) == (swept[1]["run_id"], before)
+
+
+def test_by_default_it_takes_every_slots_incumbent(home, tmp_path, monkeypatch):
+    (tmp_path / "site.yaml").write_text("slots: {default: {}, empty: {}}")
+    monkeypatch.setenv("DROPGATE_SITE", str(tmp_path / "site.yaml"))
+    variants = plan_variants(Registry(), None, ["fp8"], None)
+    assert [(variant.model, variant.slot, variant.promotes) for variant in variants] == [
+        (str(home / "model"), "default", False)
+    ]
+
+
+def test_the_sweep_has_a_cron_schedule():
+    deployments = {each["name"]: each for each in yaml.safe_load((ROOT / "prefect.yaml").read_text())["deployments"]}
+    assert CronSchedule(**deployments["sweep"]["schedules"][0]).cron == "0 2 * * 6"
+    assert all((ROOT / each["entrypoint"].partition(":")[0]).exists() for each in deployments.values())
+
+
+def test_gc_frees_down_to_the_budget_but_never_what_a_slot_needs(home, hub, tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("DROPGATE_CACHE", str(tmp_path / "cache"))
+    hub.publish("acme/tiny", tiny.folder)
+    checkpoint = read_checkpoint(resolve(parse_reference("acme/tiny")))
+    pull(checkpoint)
+    total = sum(holding.size_bytes for holding in collect(Registry(), 0, dry_run=True))
+    assert [h.name.split()[-1] for h in collect(Registry(), total - 1, dry_run=True) if h.freed] == ["fp8"]
+    assert run("gc", "--budget", "500").returncode == 2
+    left = [holding for holding in run_json("gc", "--budget", "0", code=0)["holdings"] if not holding["freed"]]
+    assert [folder.name for folder in (home / "conversions").iterdir() if folder.is_dir()] == [left[0]["id"]]
+    assert (left[0]["name"].endswith("nvfp4a16"), checkpoint.folder.exists()) == (True, False)
