@@ -35,7 +35,7 @@ format: install
 	$(BIN)/ruff check --fix .
 
 lock:
-	$(LOCK) pyproject.toml --extra dev -o $(PINS)/control.txt
+	$(LOCK) pyproject.toml --all-extras -o $(PINS)/control.txt
 	grep -o '^uv==[^ ]*' $(PINS)/control.txt | $(LOCK) - -o $(PINS)/uv.txt
 	$(BIN)/python -m dropgate.engine.environment $(PINS)
 	$(BIN)/python -m dropgate.conversion.converter $(PINS)

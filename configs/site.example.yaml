@@ -7,8 +7,11 @@ hosts:
     gpu: h100-nvl
     cards: 2
     link: nvlink
+    window: 22:00-06:00 Europe/Berlin
+    free: systemctl stop dropgate-serve
+    restore: systemctl start dropgate-serve
   bench-1: {role: bench, gpu: rtx-pro-6000}
-  bench-2: {role: bench, gpu: rtx-pro-6000}
+  bench-2: {role: bench, gpu: rtx-pro-6000}  # While it is lent to students: role: sandbox
 
 slots:
   chat:
@@ -19,6 +22,15 @@ slots:
     fallbacks:
       - --quantization fp8
       - min_context: 16K
+    policy: {approval: true}
+
+watches:
+  - {models: Qwen/Qwen3*, skip: ["*GGUF*", "*MLX*", "*-Base"]}
+
+schedules: {sweep: 0 2 * * 6, timezone: Europe/Berlin}
+
+notify:
+  webhook: $DROPGATE_WEBHOOK
 
 allow:
   licences: [apache-2.0, mit, llama3.3, gemma]

@@ -4,12 +4,11 @@ from prefect import flow
 
 from dropgate import progress
 from dropgate.errors import DropgateError, UnjudgedError
+from dropgate.fleet.dispatch import movable
 from dropgate.pipeline.orchestrator import load_flow
 from dropgate.pipeline.sweep_report import publish
+from dropgate.pipeline.sweep_results import Result, SweepOutcome, Variant
 from dropgate.pipeline.sweeping import (
-    Result,
-    SweepOutcome,
-    Variant,
     earlier_result,
     plan_variants,
     recommend,
@@ -19,6 +18,7 @@ from dropgate.registry.store import Registry
 
 
 @flow(name="sweep", persist_result=False)
+@movable
 def sweep(models: list[str] | None = None, recipes: list[str] | None = None, slot: str | None = None) -> SweepOutcome:
     """Each variant is a triage of its own, which lets go of the card when it ends."""
     registry = Registry()
@@ -44,7 +44,10 @@ def _try(variant: Variant, parent: str) -> Result:
     tags = _tags(variant, parent)
     try:
         return Result.of(
-            variant, load_flow("triage")(variant.model, variant.slot, quantize=variant.recipe, promote=False, tags=tags)
+            variant,
+            load_flow("triage")(
+                variant.model, variant.slot, quantize=variant.recipe, promote=False, tags=tags, here=True
+            ),
         )
     except DropgateError as error:
         return Result.of(variant, error.outcome if isinstance(error, UnjudgedError) else str(error))
@@ -53,7 +56,9 @@ def _try(variant: Variant, parent: str) -> Result:
 def _promote(variant: Variant, parent: str, result: Result) -> Result:
     """A triage that may promote, on the evidence just gathered: it finishes the suite if the first stopped early."""
     try:
-        outcome = load_flow("triage")(variant.model, variant.slot, quantize=variant.recipe, tags=_tags(variant, parent))
+        outcome = load_flow("triage")(
+            variant.model, variant.slot, quantize=variant.recipe, tags=_tags(variant, parent), here=True
+        )
     except UnjudgedError as error:
         outcome = error.outcome
     return Result.of(variant, outcome).model_copy(

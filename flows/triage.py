@@ -2,19 +2,21 @@
 
 from prefect import flow
 
-from dropgate.engine.bench import Bench
-from dropgate.pipeline.baseline import baseline
+from dropgate.fleet.dispatch import movable
+from dropgate.pipeline.baseline import baseline, on_slots_engine
 from dropgate.pipeline.converting import Reference, convert, reference
 from dropgate.pipeline.fitting import fit
 from dropgate.pipeline.inspection import inspect, resolve
-from dropgate.pipeline.job import plan_job
+from dropgate.pipeline.job import Approval, Job, plan_job
 from dropgate.pipeline.preparation import prepare, pull, scan
+from dropgate.pipeline.routing import route
 from dropgate.pipeline.run import Run
-from dropgate.pipeline.trial import boot, drift, evaluate, probe
+from dropgate.pipeline.trial import boot, drift, evaluate, probe, record
 from dropgate.registry.outcome import Outcome
 
 
 @flow(name="triage", flow_run_name="{model}", persist_result=False)
+@movable
 def triage(
     model: str,
     slot: str | None = None,
@@ -25,35 +27,39 @@ def triage(
     base: bool = False,
     quantize: str | None = None,
     tags: dict[str, str] | None = None,
+    wait: bool = False,
+    adopt: bool = False,
+    here: bool = False,
+    approved: Approval | None = None,
 ) -> Outcome:
-    """A failing model is a completed run. Only a fault on our side fails the flow. `tags` go on the MLflow run."""
-    job = plan_job(
-        model,
-        slot=slot,
-        suite=suite,
-        promote=promote,
-        fresh=fresh,
-        vllm_args=vllm_args,
-        base=base,
-        quantize=quantize,
-        tags=tags,
-    )
-    with Run(job) as run, Bench(run.folder) as bench:
+    """A failing model is a completed run; only a fault on our side fails the flow. With `wait`, a pass waits for
+    approval. `here` keeps the run on the host that took it. `tags` go on the MLflow run."""
+    outcome = judge(on_slots_engine(plan_job(**locals())))
+    while outcome.overtaken:
+        outcome = judge(on_slots_engine(plan_job(**outcome.again())))
+    return outcome
+
+
+def judge(job: Job) -> Outcome:
+    with Run(job) as run:
         source = run.stage(resolve, job.reference)
         inspection = run.stage(inspect, source, job.brief)
+        if job.may_move:
+            run.stage(route, inspection, job.brief)
         fitted = run.stage(fit, inspection, job.brief)
         workload = run.stage(prepare, job, inspection, fitted)
         run.stage(pull, inspection)
         launch = as_it_is = run.stage(scan, job, inspection, fitted, workload)
         original = Reference()
         if fitted.recipe:
-            launch = run.stage(convert, job, inspection, fitted, as_it_is, workload, bench)
-            original = run.stage(reference, job, inspection, as_it_is, workload, bench)
-        incumbent = run.stage(baseline, job, inspection, launch, workload, run.registry, bench)
-        trial = run.stage(boot, job, inspection, launch, workload, incumbent, original, bench)
+            launch = run.stage(convert, job, inspection, fitted, as_it_is, workload, run.bench)
+            original = run.stage(reference, job, inspection, as_it_is, workload, run.bench)
+        incumbent = run.stage(baseline, job, inspection, launch, workload, run.registry, run.bench)
+        trial = run.stage(boot, job, inspection, launch, workload, incumbent, original, run.registry, run.bench)
         if fitted.recipe:
-            run.stage(drift, trial, bench)
-        run.stage(probe, trial, bench)
-        run.stage(evaluate, job, trial, bench)
+            run.stage(drift, trial, run.bench)
+        run.stage(probe, trial, run.bench)
+        run.stage(evaluate, job, trial, run.registry, run.bench)
+        run.stage(record, trial, run.bench)
     # Leaving the block ran the last two stages, verdict and promote, however it was left.
     return run.outcome

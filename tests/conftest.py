@@ -3,6 +3,7 @@ import os
 import pytest
 from huggingface_hub import constants
 
+from dropgate import paths
 from dropgate.processes import NO_TELEMETRY
 from tests.support.hub import Hub
 from tests.support.tiny import Tiny
@@ -14,12 +15,16 @@ for variable in ("DROPGATE_SITE", "DROPGATE_HOST", "MLFLOW_TRACKING_URI", "MLFLO
 
 @pytest.fixture(scope="session", autouse=True)
 def never_the_users_home(tmp_path_factory):
-    os.environ["DROPGATE_HOME"] = str(tmp_path_factory.mktemp("home"))
+    """The cache is the tests' own too, but for its engines, so that two test processes do not wait for one card."""
+    cache = tmp_path_factory.mktemp("cache")
+    (cache / "engines").symlink_to(paths.cache("engines"))
+    os.environ.update(DROPGATE_HOME=str(tmp_path_factory.mktemp("home")), DROPGATE_CACHE=str(cache))
+    os.environ.update(OMP_WAIT_POLICY="PASSIVE", KMP_BLOCKTIME="0")
 
 
 @pytest.fixture(autouse=True)
 def home(request, tmp_path, monkeypatch):
-    """Slow tests keep the user's cache, so that the engine is installed once."""
+    """Slow tests keep the user's engines, so that each is installed once."""
     monkeypatch.setenv("DROPGATE_HOME", str(tmp_path / "home"))
     if not request.node.get_closest_marker("slow"):
         monkeypatch.setenv("DROPGATE_CACHE", str(tmp_path / "cache"))
@@ -49,3 +54,9 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         yield server
         server.shutdown()
+
+
+@pytest.fixture
+def one_database(home, tmp_path_factory, monkeypatch):
+    """Creating one takes seconds, so tests share it and each uses a slot of its own."""
+    monkeypatch.setenv("DROPGATE_HOME", str(tmp_path_factory.getbasetemp() / "registry"))

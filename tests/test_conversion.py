@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from dropgate import InfrastructureError, paths
+from dropgate.checkpoint.metadata import read_folder
 from dropgate.config.site import CalibrationChoice, EngineChoice
 from dropgate.conversion import shelf
 from dropgate.conversion.calibration import load_calibration
@@ -79,7 +80,7 @@ def test_gptq_converts_too(tmp_path):
 
 def set_scale(name, value):
     def damage(folder):
-        checkpoint = shelf.read_folder(folder)
+        checkpoint = read_folder(folder)
         with (folder / checkpoint.shards[0].name).open("r+b") as file:
             file.seek(checkpoint.tensors[name].start)
             file.write(struct.pack("<f", value))
@@ -134,9 +135,9 @@ DAMAGES = {
 @pytest.mark.parametrize("fault", DAMAGES)
 def test_a_damaged_output_fails_its_verification(moe, copied, fault):
     order, (damage, code) = moe[0], DAMAGES[fault]
-    assert not verify(Facts(order.source, shelf.read_folder(copied), order.recipe, order.ignore))
+    assert not verify(Facts(order.source, read_folder(copied), order.recipe, order.ignore))
     damage(copied)
-    assert codes(verify(Facts(order.source, shelf.read_folder(copied), order.recipe, order.ignore))) == {code}
+    assert codes(verify(Facts(order.source, read_folder(copied), order.recipe, order.ignore))) == {code}
 
 
 def test_an_output_that_was_left_unpacked_is_the_wrong_size_and_is_never_published(moe, tmp_path, monkeypatch):
@@ -154,7 +155,7 @@ def test_a_config_too_new_for_the_engine_is_found_with_the_engines_own_package(c
         copied
     )
     with pytest.raises(InfrastructureError, match="cannot read the conversion's config"):
-        shelf.check_engine_reads(ENGINE, shelf.read_folder(copied))
+        shelf.check_engine_reads(ENGINE, read_folder(copied))
 
 
 @pytest.mark.parametrize(

@@ -1,47 +1,17 @@
 """Real MLflow, on SQLite."""
 
-import time
-
 import pytest
 
 from dropgate import InputError, Verdict
-from dropgate.engine.candidate import Candidate
-from dropgate.engine.environment import Engine
-from dropgate.engine.flags import Flags
 from dropgate.findings import block
-from dropgate.gate.task import TaskResult
 from dropgate.registry.outbox import Envelope, deliver_abandoned
 from dropgate.registry.outcome import Outcome
 from dropgate.registry.presentation import description
 from dropgate.registry.promotion import promote
 from dropgate.registry.store import Registry
+from tests.support.records import delivered, passed
 
-pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(autouse=True)
-def one_database(tmp_path_factory, monkeypatch):
-    """Creating one takes seconds, so tests share it and each uses a slot of its own."""
-    monkeypatch.setenv("DROPGATE_HOME", str(tmp_path_factory.getbasetemp() / "registry"))
-
-
-def passed(slot, model, **changes):
-    engine, flags = Engine(package="vllm", version="0.35.0"), Flags.of(max_model_len=4096)
-    return Outcome(
-        verdict=Verdict.PASS,
-        candidate=Candidate(model=model, digest=model, engine=engine, flags=flags),
-        tasks=(TaskResult(name="t", items=9, items_used=9, margin=2, score=0.5, verdict=Verdict.PASS),),
-        started_s=time.time(),
-        **{"model": model, "slot": slot, "suite": "s", "engine": "e", "host": "h", "gpu": "g"},
-    ).updated(**changes)
-
-
-def delivered(outcome):
-    envelope = Envelope.new()
-    envelope.keep(outcome)
-    outcome = envelope.deliver(Registry())
-    envelope.discard()
-    return outcome
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_database")]
 
 
 def test_a_version_records_the_exact_candidate_and_is_made_once():

@@ -80,7 +80,7 @@ def test_only_the_slots_own_suite_promotes(tmp_path, site, monkeypatch):
     assert not plan_job("a/b").held_back
     assert not plan_job("a/b", suite="smoke").held_back
     assert "own suite" in plan_job("a/b", suite=str(tmp_path / "mine.yaml")).held_back
-    assert "--no-promote" in plan_job("a/b", promote=False).held_back
+    assert "dropgate promote" in plan_job("a/b", promote=False).held_back
     site("hosts: {students: {role: sandbox}}")
     monkeypatch.setenv("DROPGATE_HOST", "students")
     assert "sandbox" in plan_job("a/b").held_back

@@ -4,8 +4,6 @@ import json
 
 import mlflow
 import pytest
-import yaml
-from prefect.client.schemas.schedules import CronSchedule
 
 from dropgate.checkpoint.metadata import read_checkpoint, resolve
 from dropgate.checkpoint.pull import pull
@@ -13,8 +11,8 @@ from dropgate.checkpoint.source import parse_reference
 from dropgate.pipeline.cleaning import collect
 from dropgate.pipeline.sweeping import plan_variants
 from dropgate.registry.store import Registry
-from tests.support.command import ROOT, run, run_json
-from tests.support.scripted import scripted_model
+from tests.support.command import run, run_json
+from tests.support.scripted import scripted_model, scripted_slot
 from tests.support.tiny import Tiny
 
 pytestmark = pytest.mark.slow
@@ -24,9 +22,7 @@ pytestmark = pytest.mark.slow
 def swept(tmp_path_factory):
     home = tmp_path_factory.mktemp("sweep")
     Tiny(home / "broken").remove("model.safetensors")
-    (home / "items.csv").write_text("prompt,answer\n" + "".join(f"Sum number {n}?,4\n" for n in range(30)))
-    (home / "suite.yaml").write_text("tasks: [{name: sums, file: items.csv, floor: 90%, margin_points: 10}]")
-    slot = {"suite": "suite.yaml", "sampling": {"thinking_tokens": 24}, "policy": {"sweep_promotes": True}}
+    slot = scripted_slot(home, policy={"sweep_promotes": True})
     models = [str(home / "gone"), str(home / "broken"), str(scripted_model(home / "model"))]
     sweep = {"models": models, "recipes": ["fp8", "nvfp4a16"]}
     (home / "site.yaml").write_text(json.dumps({"slots": {"default": slot}, "sweep": sweep}))
@@ -79,12 +75,6 @@ def test_by_default_it_takes_every_slots_incumbent(home, tmp_path, monkeypatch):
     assert [(variant.model, variant.slot, variant.promotes) for variant in variants] == [
         (str(home / "model"), "default", False)
     ]
-
-
-def test_the_sweep_has_a_cron_schedule():
-    deployments = {each["name"]: each for each in yaml.safe_load((ROOT / "prefect.yaml").read_text())["deployments"]}
-    assert CronSchedule(**deployments["sweep"]["schedules"][0]).cron == "0 2 * * 6"
-    assert all((ROOT / each["entrypoint"].partition(":")[0]).exists() for each in deployments.values())
 
 
 def test_gc_frees_down_to_the_budget_but_never_what_a_slot_needs(home, hub, tiny, tmp_path, monkeypatch):

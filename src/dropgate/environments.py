@@ -60,4 +60,4 @@ def run_uv(*arguments: str) -> None:
 
 
 def _folder(name: str, pins: Path) -> Path:
-    return paths.cache("engines") / f"{name}-{fingerprint(pins.read_text(), sys.version_info[:2])[:12]}"
+    return paths.cache("engines").resolve() / f"{name}-{fingerprint(pins.read_text(), sys.version_info[:2])[:12]}"

@@ -1,7 +1,8 @@
 """Every exception that dropgate raises. A bad model is not one of them: it is a finding."""
 
 import re
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from dropgate.registry.outcome import Outcome
@@ -21,6 +22,23 @@ class DropgateError(Exception):
 
 class InputError(DropgateError):
     """The command, a file or a name is wrong. No verdict is recorded."""
+
+
+class ElsewhereError(InputError):
+    """The work belongs on another host, or at a later hour. Where there are workers, it is queued there."""
+
+    def __init__(
+        self,
+        message: str,
+        fix: str = "",
+        *,
+        queue: str | None = None,
+        not_before_s: float = 0,
+        flow: str | None = None,
+        parameters: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(message, fix)
+        self.queue, self.not_before_s, self.flow, self.parameters = queue, not_before_s, flow, parameters
 
 
 class InfrastructureError(DropgateError):

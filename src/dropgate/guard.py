@@ -13,6 +13,8 @@ import time
 from contextlib import suppress
 
 GRACE_S = 5.0
+UNTIL = "DROPGATE_UNTIL"
+"""A time, in seconds since the epoch, at which the command is ended too."""
 
 
 def _signal_group(group: int, number: int) -> None:
@@ -31,7 +33,8 @@ def main(command: list[str]) -> int:
         over.set()
 
     threading.Thread(target=watch_parent, daemon=True).start()
-    while child.poll() is None and not over.is_set():
+    until = float(os.environ.get(UNTIL, "inf"))
+    while child.poll() is None and not over.is_set() and time.time() < until:
         time.sleep(0.05)
     _signal_group(child.pid, signal.SIGTERM)
     with suppress(subprocess.TimeoutExpired):

@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
@@ -18,7 +19,10 @@ NO_TELEMETRY = {
 }
 RARE_COLLECTION = 200_000
 """A garbage collection threshold for processes that spend their start-up importing."""
+API_KEY = "DROPGATE_API_KEY"
 SECRET_PREFIXES = (
+    API_KEY,
+    "DROPGATE_WEBHOOK",
     "HF_TOKEN",
     "HUGGING_FACE_HUB_TOKEN",
     "MLFLOW_TRACKING_",
@@ -69,6 +73,16 @@ class Child:
         with self._log.open("rb") as file:
             file.seek(max(self._log_start, file.seek(0, os.SEEK_END) - last_bytes if last_bytes else 0))
             return file.read().decode("utf-8", "replace")
+
+    @property
+    def resident_bytes(self) -> int:
+        import psutil
+
+        total = 0
+        with suppress(psutil.Error):
+            for process in psutil.Process(self._process.pid).children(recursive=True):
+                total += process.memory_info().rss
+        return total
 
     def wait(self, timeout_s: float | None = None) -> int:
         return self._process.wait(timeout_s)

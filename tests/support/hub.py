@@ -6,8 +6,9 @@ import re
 import threading
 from collections import Counter
 from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 COMMIT = "c0ffee" + "0" * 34
 
@@ -23,6 +24,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.info, self.extra_entries = {}, {}, []
+        self.commits, self.heads = {}, {}
         self.sent = Counter()
         self.statuses = []
         """Answered, one each, to the next requests."""
@@ -31,8 +33,12 @@ class Hub(ThreadingHTTPServer):
         self.locked = set()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
-    def publish(self, name, folder, **info):
+    def publish(self, name, folder, age_s=86400, **info):
+        """As a new commit, which is returned."""
+        commit = f"{len(self.commits):040x}" if name in self.repos else COMMIT
+        self.commits[name, commit], self.heads[name] = folder, (commit, datetime.now(UTC) - timedelta(seconds=age_s))
         self.repos[name], self.info[name] = folder, info
+        return commit
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -46,22 +52,37 @@ class _Handler(BaseHTTPRequestHandler):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         if hub.statuses:
             return self._json({"error": "injected"}, hub.statuses.pop(0))
+        if path == "/api/models":
+            return self._listing()
         match = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+)/?(.*))?", path)
         if not match or match[1] not in hub.repos:
             return self._json({"error": "Repository not found"}, 404, "RepoNotFound")
         repo, verb, revision, name = match.groups()
-        folder = hub.repos[repo]
-        if revision not in (None, "main", COMMIT):
+        self.commit = hub.heads[repo][0] if revision in (None, "main") else revision
+        if (folder := hub.commits.get((repo, self.commit))) is None:
             return self._json({"error": "Invalid rev id"}, 404, "RevisionNotFound")
         if verb == "tree":
             return self._json(
                 [_entry(folder, file) for file in folder.rglob("*") if file.is_file()] + hub.extra_entries
             )
         if verb != "resolve":
-            return self._json({"id": repo, "sha": COMMIT, **hub.info[repo]})
+            return self._json({"id": repo, "sha": self.commit, **hub.info[repo]})
         if repo in hub.locked:
             return self._json({"error": "Access is restricted"}, 403, "GatedRepo")
         return self._file(folder / name)
+
+    def _listing(self):
+        """Two repos a page."""
+        query = dict(parse_qsl(urlsplit(self.path).query))
+        author, start = query["author"], int(query.get("cursor", 0))
+        rows = [
+            {"id": repo, "sha": commit, "lastModified": changed.strftime("%Y-%m-%dT%H:%M:%S.000Z")}
+            for repo, (commit, changed) in self.server.heads.items()
+            if repo.startswith(f"{author}/")
+        ]
+        data = json.dumps(rows[start : start + 2]).encode()
+        more = {"Link": f'<{self.server.url}/api/models?author={author}&cursor={start + 2}>; rel="next"'}
+        self._respond(200, {"Content-Length": len(data), **(more if rows[start + 2 :] else {})}, data)
 
     def _json(self, body, status=200, code=None):
         data = json.dumps(body).encode()
@@ -71,7 +92,7 @@ class _Handler(BaseHTTPRequestHandler):
         hub, size = self.server, path.stat().st_size
         wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         start, end = (int(wanted[1]), int(wanted[2] or size - 1)) if wanted else (0, size - 1)
-        headers = {"ETag": f'"{_sha256(path)}"', "X-Repo-Commit": COMMIT, "Content-Length": end - start + 1}
+        headers = {"ETag": f'"{_sha256(path)}"', "X-Repo-Commit": self.commit, "Content-Length": end - start + 1}
         headers |= {"Content-Range": f"bytes {start}-{end}/{size}"} if wanted else {}
         data = b""
         if self.command == "GET":
@@ -95,7 +116,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 def _entry(folder, file):
     size = file.stat().st_size
-    entry = {"type": "file", "path": file.relative_to(folder).as_posix(), "size": size, "oid": "0" * 40}
+    entry = {"type": "file", "path": file.relative_to(folder).as_posix(), "size": size, "oid": _sha256(file)[:40]}
     if file.suffix == ".safetensors":
         entry["lfs"] = {"oid": _sha256(file), "size": size, "pointerSize": 130}
     return entry

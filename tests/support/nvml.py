@@ -25,7 +25,9 @@ def fake_cards(monkeypatch, name="NVIDIA H100 NVL", count=2, total_mib=95830, ca
         "nvmlDeviceGetName": lambda _handle: name,
         "nvmlDeviceGetNvLinkState": link_state,
         "nvmlSystemGetDriverVersion": lambda: "590.48",
+        "nvmlSystemGetCudaDriverVersion": lambda: 13010,
     }
     for function, answer in answers.items():
         monkeypatch.setattr(pynvml, function, answer)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    return memory

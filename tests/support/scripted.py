@@ -39,7 +39,7 @@ TEMPLATE = TOOLS.replace(
 )
 
 
-def scripted_model(folder, poisoned=False):
+def scripted_model(folder, poisoned=False, seed=0):
     model, tokenizer = Tiny(folder), Tokenizer.from_str(tokenizer_json())
     plain = tokenizer.get_vocab_size()
     words = list(dict.fromkeys([*(word for chain in CHAINS.values() for word in chain if word != END), POISON]))
@@ -47,7 +47,7 @@ def scripted_model(folder, poisoned=False):
     config = CONFIG | {"vocab_size": tokenizer.get_vocab_size(), "torch_dtype": "float32"}
     weights = {name: np.full(shape, float("norm" in name), np.float32) for name, shape in llama_shapes(config).items()}
     for name in (name for name in weights if "_proj" in name):  # Too slight to disturb the script, but not zero.
-        weights[name] = np.random.default_rng(0).normal(0, 0.002, weights[name].shape).astype(np.float32)
+        weights[name] = np.random.default_rng(seed).normal(0, 0.002, weights[name].shape).astype(np.float32)
     embedding, head = weights["model.embed_tokens.weight"], weights["lm_head.weight"]
     steps = {pair for chain in CHAINS.values() for pair in pairwise(chain)}
     embedding[:, 0] = 1
@@ -61,3 +61,10 @@ def scripted_model(folder, poisoned=False):
     model.write("tokenizer.json", tokenizer.to_str())
     model.edit("tokenizer_config.json", chat_template=TEMPLATE)
     return model
+
+
+def scripted_slot(folder, **settings):
+    """A slot whose suite the scripted model passes."""
+    (folder / "items.csv").write_text("prompt,answer\n" + "".join(f"Sum number {n}?,4\n" for n in range(30)))
+    (folder / "suite.yaml").write_text("tasks: [{name: sums, file: items.csv, floor: 90%, margin_points: 10}]")
+    return {"suite": "suite.yaml", "sampling": {"thinking_tokens": 24}, **settings}

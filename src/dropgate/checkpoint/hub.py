@@ -4,7 +4,7 @@ import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx2
 import huggingface_hub as hf
@@ -24,6 +24,12 @@ from dropgate.values import fingerprint
 TIMEOUT_S = 60
 
 
+class Head(NamedTuple):
+    repo: str
+    commit: str
+    changed_s: float
+
+
 def resolve(reference: Reference) -> Source:
     """Pin the repo to a commit and list its files."""
     if constants.HF_HUB_OFFLINE:
@@ -39,6 +45,7 @@ def resolve(reference: Reference) -> Source:
             size_bytes=entry.size,
             sha256=entry.lfs.sha256 if entry.lfs else None,
             xet=bool(entry.xet_hash),
+            blob=entry.blob_id,
         )
         for entry in tree
         if isinstance(entry, RepoFile) and stays_inside(entry.path)
@@ -48,6 +55,26 @@ def resolve(reference: Reference) -> Source:
     for revision in (reference.revision, info.sha):
         paths.write_atomically(_listing_path(reference.name, revision), source.model_dump_json())
     return source
+
+
+def heads(author: str) -> list[Head]:
+    """Every model repo of an author. The hub's client follows the pages."""
+    with _explained(f"{author}/*"):
+        listed = list(hf.HfApi().list_models(author=author, expand=["sha", "lastModified"]))
+    return [Head(m.id, m.sha, m.last_modified.timestamp() if m.last_modified else 0) for m in listed if m.sha]
+
+
+def account() -> str | None:
+    """Whose token is set, if one is."""
+    if constants.HF_HUB_OFFLINE or not hf.get_token():
+        return None
+    try:
+        return str(hf.HfApi().whoami()["name"])
+    except (httpx2.HTTPError, OSError) as error:
+        said = (
+            f"HTTP {error.response.status_code}" if isinstance(error, errors.HfHubHTTPError) else type(error).__name__
+        )
+        raise InputError(f"The hub did not accept the token ({said}).", "Check HF_TOKEN.") from None
 
 
 def snapshot_folder(source: Source) -> Path:

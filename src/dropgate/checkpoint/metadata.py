@@ -116,6 +116,10 @@ def read_checkpoint(source: Source, *, tokenizer: bool = True) -> Checkpoint:
     return Checkpoint(source, folder, documents, unreadable, shards)
 
 
+def read_folder(folder: Path) -> Checkpoint:
+    return read_checkpoint(resolve(Reference(name=str(folder), is_folder=True)))
+
+
 def _is_document(name: str) -> bool:
     return name.endswith("config.json") or name in (INDEX, "params.json", "chat_template.json")
 

@@ -50,6 +50,8 @@ class SourceFile(Frozen):
     size_bytes: int
     sha256: str | None = None
     xet: bool = False
+    blob: str | None = None
+    """Git's id of the content."""
 
 
 class Source(Frozen):

@@ -5,7 +5,7 @@ import os
 
 import typer
 
-from dropgate.cli import check, compare, doctor, planning, records, sweep, triage
+from dropgate.cli import check, compare, doctor, fleet, planning, production, records, sweep, triage
 from dropgate.processes import NO_TELEMETRY, RARE_COLLECTION
 
 app = typer.Typer(
@@ -27,6 +27,14 @@ app.command(
 app.command(epilog="Example: dropgate compare results/old results/new --margin 2")(compare.compare)
 app.command(epilog="Example: dropgate sweep org/name --recipe nvfp4 --recipe fp8")(sweep.sweep)
 app.command(epilog="Example: dropgate gc --budget 500G --dry-run")(sweep.gc)
+app.command(epilog="Example: dropgate adopt org/name --slot chat --vllm-arg=--max-model-len=32k")(triage.adopt)
+app.command(epilog="Example: dropgate promote RUN --accept 'the lost items are mislabelled'")(production.promote)
+app.command(epilog="Example: dropgate rollback chat --reason 'tool calls time out'")(production.rollback)
+app.command(epilog="Example: dropgate serve chat --port 8000")(production.serve)
+app.command()(fleet.init)
+app.command()(fleet.deploy)
+app.command()(fleet.worker)
+app.command(epilog="Example: dropgate watch --every 10m")(fleet.watch)
 app.command()(doctor.doctor)
 app.command()(records.status)
 app.command()(records.ui)

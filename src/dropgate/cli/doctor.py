@@ -1,34 +1,25 @@
 """`dropgate doctor`."""
 
-import shutil
-
 from dropgate import paths
 from dropgate.cli.options import AsJson, Verbose
 from dropgate.cli.terminal import command, plain
 from dropgate.cli.views import findings_view, table
-from dropgate.findings import warn
-from dropgate.values import GIB
-
-ENGINE_DISK_GIB = 15
+from dropgate.findings import Verdict
 
 
 def doctor(as_json: AsJson = False, verbose: Verbose = False) -> None:
-    """Read this machine's cards, links and driver, and hold them against the site file."""
+    """Check the site file, this machine's cards, the services, the disks and the hub token."""
     with command(as_json=as_json, verbose=verbose) as terminal:
         from dropgate.config.site import load_site
         from dropgate.engine.environment import choose_engine
+        from dropgate.fleet.health import examine
         from dropgate.hardware.diagnosis import discrepancies
         from dropgate.hardware.machine import this_machine
         from dropgate.hardware.nvml import visible_devices
 
         site = load_site()
         machine, devices = this_machine(site), visible_devices()
-        findings = list(discrepancies(site, machine, devices))
-        if (free_gib := shutil.disk_usage(paths.cache()).free / GIB) < ENGINE_DISK_GIB:
-            message = (
-                f"{paths.cache()} has {free_gib:.0f} GiB free, and installing an engine takes up to {ENGINE_DISK_GIB}."
-            )
-            findings.append(warn("low-disk", message, "Free some space, or move DROPGATE_CACHE."))
+        findings = [*discrepancies(site, machine, devices), *examine(site)]
         engines = {
             name: str(choose_engine(slot.engine, on_cpu=machine.card.is_cpu)) for name, slot in site.slots.items()
         }
@@ -58,4 +49,5 @@ def doctor(as_json: AsJson = False, verbose: Verbose = False) -> None:
             if devices
             else plain(f"cards   none; models run on the CPU, in {machine.card.memory_gib:.0f} GiB of memory"),
             *findings_view(findings),
+            code=Verdict.ERROR.exit_code if any(finding.ends_run for finding in findings) else 0,
         )

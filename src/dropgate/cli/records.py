@@ -5,7 +5,7 @@ import socket
 import sys
 import time
 import webbrowser
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,9 +13,13 @@ from dropgate import paths
 from dropgate.cli.options import AsJson, Verbose
 from dropgate.cli.terminal import command, plain
 from dropgate.cli.views import table
+from dropgate.config.window import show_moment
 from dropgate.errors import InfrastructureError, InputError
 from dropgate.processes import Child
 from dropgate.registry.location import UI_PORT, has_own_server, tracking_uri, ui_address
+
+if TYPE_CHECKING:
+    from dropgate.registry.version import Version
 
 
 def status(
@@ -37,14 +41,19 @@ def status(
             "slots": [{"name": name, "production": held and held.model_dump()} for name, held in slots.items()],
             "recent": [run.model_dump() for run in runs],
         }
-        slot_rows = [(name, held.version, held.model) if held else (name, "", "empty") for name, held in slots.items()]
+        slot_rows = [(name, *_slot_cells(held)) if held else (name, "", "empty") for name, held in slots.items()]
         run_rows = [
             (time.strftime("%b %d %H:%M", time.localtime(r.started_s)), r.slot, r.model, r.verdict, r.stage, r.run_id)
             for r in runs
         ]
         verdicts = table(("when", "slot", "model", "verdict", "stage", "run"), run_rows)
         first = plain("No verdicts yet. Start with: dropgate triage MODEL")
-        terminal.answer(data, table(("slot", "version", "production"), slot_rows), "", verdicts if runs else first)
+        terminal.answer(
+            data,
+            table(("slot", "version", "production", "engine", "since", "serving"), slot_rows),
+            "",
+            verdicts if runs else first,
+        )
 
 
 def ui(
@@ -77,6 +86,12 @@ def ui(
             except KeyboardInterrupt:
                 return
             raise InfrastructureError(f"MLflow's server stopped: {server.output().strip()[-400:]}")
+
+
+def _slot_cells(version: "Version") -> tuple[object, ...]:
+    since = "".join(f"{show_moment(move.at_s)}, by {move.by}" for move in version.moves[-1:])
+    serving = "; ".join(f"{host}: {state}" for host, state in version.serving.items())
+    return version.version, version.model, version.engine, since, serving
 
 
 def _listening(port: int) -> bool:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from dropgate.cli.options import AsJson, SlotName, Verbose
+from dropgate.cli.options import AsJson, Here, SlotName, Verbose
 from dropgate.cli.terminal import command, plain
 from dropgate.cli.views import table
 from dropgate.config.units import parse_count
@@ -19,18 +19,22 @@ def sweep(
     ] = None,
     recipe: Annotated[list[str] | None, typer.Option(help="By default the site's: nvfp4, nvfp4a16 and fp8.")] = None,
     slot: SlotName = None,
+    here: Here = False,
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:
     """Convert models with several recipes, triage each result, and recommend the smallest that passes."""
     with command(as_json=as_json, verbose=verbose) as terminal:
         from dropgate.checkpoint.source import parse_reference
-        from dropgate.pipeline.orchestrator import run_flow
+        from dropgate.fleet.starting import start
+        from dropgate.pipeline.sweep_results import SweepOutcome
 
-        for model in models or ():
-            parse_reference(model)
+        folders = [parse_reference(model).is_folder for model in models or ()]
         terminal.stage_began("starting Prefect")
-        outcome = run_flow("sweep", models=models, recipes=recipe, slot=slot)
+        parameters = {"models": models, "recipes": recipe, "slot": slot}
+        outcome = SweepOutcome.model_validate(
+            start("sweep", SweepOutcome, parameters, here=here or any(folders), detach=False)
+        )
         from dropgate.pipeline.sweep_report import recommendations
 
         rows = [

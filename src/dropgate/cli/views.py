@@ -9,6 +9,7 @@ from rich.text import Text
 
 from dropgate.cli.terminal import plain
 from dropgate.findings import Finding, worst_first
+from dropgate.registry.location import has_own_server
 
 if TYPE_CHECKING:
     from dropgate.gate.task import TaskResult
@@ -69,7 +70,17 @@ def tasks_view(tasks: Sequence["TaskResult"]) -> Iterator[RenderableType]:
         yield table(used, ([row[heading] for heading in used] for row in rows))
 
 
-def conversion_view(outcome: "Outcome") -> Iterator[RenderableType]:
+def outcome_view(outcome: "Outcome") -> list[RenderableType]:
+    shown = [*tasks_view(outcome.tasks), *_conversion_view(outcome), *findings_view(outcome.findings)]
+    shown.append(verdict_line(outcome.verdict, outcome.reason))
+    if outcome.next_step:
+        shown.append(plain(f"Next: {outcome.next_step}"))
+    if outcome.url:
+        shown.append(plain(f"MLflow: {outcome.url}" + ("" if has_own_server() else " (after `dropgate ui`)")))
+    return shown
+
+
+def _conversion_view(outcome: "Outcome") -> Iterator[RenderableType]:
     if outcome.against_source:
         yield plain("\nAgainst its source:")
         yield from list(tasks_view(outcome.against_source))[1:]

@@ -2,6 +2,8 @@
 
 import os
 import re
+import socket
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -9,9 +11,11 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, fie
 
 from dropgate import paths
 from dropgate.config.files import Section, load_yaml, suggest
-from dropgate.config.units import Count
+from dropgate.config.units import Count, Seconds
+from dropgate.config.window import TimeZone, WindowField
 from dropgate.engine.flags import Flags
 from dropgate.errors import InputError
+from dropgate.findings import Verdict
 from dropgate.hardware.catalogue import Card, Catalogue
 
 NEVER_WAIVED = (
@@ -41,14 +45,14 @@ def _bare_flags(value: Any) -> Any:
     return {"vllm_args": value} if isinstance(value, str | list) else value
 
 
-def _name(value: str) -> str:
+def checked_name(value: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,62}", value):
         raise ValueError(f"{value!r} is not a name: use letters, digits, '.', '-' and '_'")
     return value
 
 
 FlagsField = Annotated[Flags, BeforeValidator(_flags)]
-Name = Annotated[str, AfterValidator(_name)]
+Name = Annotated[str, AfterValidator(checked_name)]
 Lower = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 NearFile = Annotated[Path, AfterValidator(lambda path, info: _folder(info) / path.expanduser())]
 """A path, relative to the file that names it."""
@@ -60,6 +64,16 @@ class Host(Section):
     cards: Count = 1
     link: Annotated[Literal["nvlink", "pcie"], Lower] = "pcie"
     vllm_args: FlagsField = Flags()
+    window: WindowField = None
+    free: str | None = None
+    """A shell command that stops whatever serves on the cards."""
+    restore: str | None = None
+
+    @model_validator(mode="after")
+    def _gives_back(self) -> Self:
+        if (self.free is None) != (self.restore is None):
+            raise ValueError("give both free and restore, or neither")
+        return self
 
     @field_validator("vllm_args")
     @classmethod
@@ -115,6 +129,10 @@ class Policy(Section):
     accept_paths: tuple[Literal["native", "weights-only", "emulated"], ...] = ()
     """NVFP4 evidence from these kernel paths counts, though production uses another."""
     sweep_promotes: bool = False
+    approval: bool = False
+    """A pass waits for `promote`."""
+    max_drift_kl: Annotated[float, Field(gt=0)] | None = None
+    """Drift that is allowed, for a change that is lossy on purpose."""
 
 
 class Fallback(Section):
@@ -133,6 +151,7 @@ class Slot(Section):
     quantize: str = "none"
     sampling: SlotSampling = SlotSampling()
     suite: str = "smoke"
+    port: Annotated[int, Field(ge=1, le=65535)] = 8000
     policy: Policy = Policy()
     waive: dict[str, Annotated[str, Field(min_length=1)]] = Field(default_factory=dict)
 
@@ -193,6 +212,50 @@ class Sweep(Section):
     recipes: tuple[str, ...] = Field(default=("nvfp4", "nvfp4a16", "fp8"), min_length=1)
 
 
+def _globs(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _cron(text: str) -> str:
+    if not re.fullmatch(r"never|@[a-z]+|[\w*/,#-]+( +[\w*/,#-]+){4,5}", text):  # `deploy` has Prefect read it.
+        raise ValueError(f"{text!r} is neither a cron line, such as '0 2 * * 6', nor never")
+    return text
+
+
+class Watch(Section):
+    models: Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w.-]*(/[^/]+)?$")]
+    """An author, or `author/pattern`."""
+    skip: Annotated[tuple[str, ...], BeforeValidator(_globs)] = ()
+    slot: str | None = None
+    promote: bool = False
+    settle: Seconds = 900
+    """A commit must be this old, since an upload comes as several."""
+
+    @property
+    def author(self) -> str:
+        return self.models.partition("/")[0]
+
+    def covers(self, repo: str) -> bool:
+        return fnmatchcase(repo.lower(), (self.models if "/" in self.models else f"{self.models}/*").lower())
+
+    def skips(self, repo: str) -> bool:
+        names = (repo.lower(), repo.lower().partition("/")[2])
+        return any(fnmatchcase(name, pattern.lower()) for pattern in self.skip for name in names)
+
+
+class Notify(Section):
+    blocks: Annotated[tuple[str, ...], BeforeValidator(_globs)] = ()
+    """Prefect's notification blocks, as `slack-webhook/name`."""
+    webhook: Annotated[str, Field(pattern=r"^(https?://|\$)")] | None = None
+    verdicts: tuple[Annotated[Verdict, Lower], ...] = tuple(Verdict)
+
+
+class Schedules(Section):
+    sweep: Annotated[str, AfterValidator(_cron)] | None = None
+    watch: Annotated[str, AfterValidator(_cron)] | None = None
+    timezone: TimeZone | None = None
+
+
 class Site(Section):
     format: Literal[1] = 1
     hosts: dict[Name, Host] = Field(default_factory=dict)
@@ -200,6 +263,9 @@ class Site(Section):
     allow: Allow = Allow()
     calibration: CalibrationChoice = CalibrationChoice()
     sweep: Sweep = Sweep()
+    watches: tuple[Annotated[Watch, BeforeValidator(lambda v: {"models": v} if isinstance(v, str) else v)], ...] = ()
+    notify: Notify = Notify()
+    schedules: Schedules = Schedules()
     gpus: dict[Name, Card] = Field(default_factory=dict)
     prices_per_hour: dict[str, Annotated[float, Field(ge=0)]] = Field(default_factory=dict)
 
@@ -208,6 +274,15 @@ class Site(Section):
         for name, slot in self.slots.items():
             if slot.host is not None and slot.host not in self.hosts:
                 raise ValueError(f"slot {name} names the unknown host {slot.host!r}. {suggest(slot.host, self.hosts)}")
+            if slot.host is None and len(self.production_hosts) > 1:
+                raise ValueError(f"slot {name} must name its host: {' or '.join(self.production_hosts)}")
+        for watch in self.watches:
+            try:
+                waits = self.slots[self.slot_name(watch.slot)].policy.approval
+            except InputError as error:
+                raise ValueError(f"the watch on {watch.models} needs a slot. {error.message}") from None
+            if watch.promote and waits:
+                raise ValueError(f"the watch on {watch.models} promotes, but its slot's policy asks for approval")
         for name, host in self.hosts.items():
             try:
                 if host.gpu:
@@ -215,6 +290,22 @@ class Site(Section):
             except InputError as error:
                 raise ValueError(f"host {name}: {error}") from None
         return self
+
+    @property
+    def production_hosts(self) -> list[str]:
+        return [name for name, host in self.hosts.items() if host.role == "production"]
+
+    @property
+    def is_fleet(self) -> bool:
+        return len(self.hosts) > 1
+
+    def this_host(self) -> tuple[str, Host]:
+        named = os.environ.get("DROPGATE_HOST")
+        if named and self.hosts and named not in self.hosts:
+            raise InputError(f"DROPGATE_HOST names the unknown host {named!r}.", suggest(named, self.hosts))
+        name = named or socket.gethostname().partition(".")[0]
+        name = next((known for known in self.hosts if known.lower() == name.lower()), name)
+        return name, self.hosts.get(name, Host())
 
     def catalogue(self) -> Catalogue:
         return Catalogue.shipped().extended(self.gpus)

@@ -19,6 +19,14 @@ def parse_count(value: object) -> int:
     return int(number)
 
 
+def parse_seconds(value: object) -> float:
+    text = str(value).strip().lower()
+    parts = re.findall(r"(\d{1,6}(?:\.\d+)?) ?(s|sec|m|min|h|d) ?", text)
+    if text != "0" and not re.fullmatch(r"(\d{1,6}(\.\d+)? ?(s|sec|m|min|h|d) ?)+", text):
+        raise ValueError(f"{value!r} is not a duration such as 90s, 10m or 48h")
+    return sum(float(number) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[unit[0]] for number, unit in parts)
+
+
 def _share(value: object) -> object:
     if isinstance(value, str) and value.strip().endswith("%"):
         return float(value.strip()[:-1]) / 100
@@ -30,6 +38,7 @@ def _bare_number(value: object) -> object:
 
 
 Count = Annotated[int, BeforeValidator(parse_count), Field(gt=0)]
+Seconds = Annotated[float, BeforeValidator(parse_seconds)]
 Share = Annotated[float, BeforeValidator(_share), Field(allow_inf_nan=False)]
 """`0.25` or `25%`."""
 Points = Annotated[float, BeforeValidator(_bare_number), Field(gt=0, le=100)]

@@ -10,9 +10,8 @@ from filelock import FileLock
 
 from dropgate import paths
 from dropgate.checkpoint.file_checks import check_files
-from dropgate.checkpoint.metadata import Checkpoint, read_checkpoint, resolve
+from dropgate.checkpoint.metadata import Checkpoint, read_folder
 from dropgate.checkpoint.scan import scan
-from dropgate.checkpoint.source import Reference
 from dropgate.conversion.converter import CONVERTER, Order, check_room, run_converter
 from dropgate.conversion.verify import Facts, verify
 from dropgate.engine.environment import Engine, engine_python
@@ -33,10 +32,6 @@ for group in json.load(sys.stdin)["config_groups"].values():
 
 def folder_of(key: str) -> Path:
     return paths.home("conversions") / key
-
-
-def read_folder(folder: Path) -> Checkpoint:
-    return read_checkpoint(resolve(Reference(name=str(folder), is_folder=True)))
 
 
 def obtain(order: Order, log: Path, take_card: Callable[[], str]) -> tuple[Checkpoint, str, bool]:

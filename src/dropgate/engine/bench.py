@@ -1,15 +1,16 @@
 """The card, while a run holds it: one lease, and at most one engine."""
 
 import asyncio
+import math
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Self, TypeVar
 
-from filelock import FileLock, Timeout
-
-from dropgate import paths, progress
+from dropgate import progress
 from dropgate.engine.client import Client, Endpoint
+from dropgate.engine.lease import DEFAULT_SHARE, lease
 from dropgate.engine.log import BootFigures, RootCause
 from dropgate.engine.server import Launch, Server
 from dropgate.errors import EngineLostError, InfrastructureError, InputError, RequestRefusedError, TransientError
@@ -20,10 +21,12 @@ T = TypeVar("T")
 
 
 class Bench:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, leases: bool = True) -> None:
+        """`serve` takes no lease: its slots share the cards, and a run sees them as in use."""
         self.folder = folder
         self._leases = ExitStack()
-        self._leased = False
+        self._needs_lease = leases
+        self._closes_s = math.inf
         self._server: Server | None = None
         self._running: tuple[Launch, str] | None = None
         self.figures = BootFigures()
@@ -32,6 +35,9 @@ class Bench:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         with self._leases:
             self.stop()
 
@@ -41,16 +47,31 @@ class Bench:
             raise InfrastructureError("No engine is running.")
         return self._server.endpoint
 
+    @property
+    def running(self) -> bool:
+        return self._server is not None and self._server.running
+
+    @property
+    def healthy(self) -> bool:
+        return self._server is not None and self._server.alive
+
+    @property
+    def window_closed(self) -> bool:
+        """Its engine and converter have then been stopped, whatever they were doing."""
+        return time.time() >= self._closes_s
+
     def boot(self, launch: Launch, log_name: str = "engine.log") -> Finding | None:
         """Returns a finding when the model is why vLLM did not start, and raises when we are."""
         self.stop()
-        self.lease(launch.machine)
+        self.lease(launch.machine, float(launch.placement.text("--gpu-memory-utilization") or DEFAULT_SHARE))
+        self._check_window()
         self._server = Server(launch, self.folder / log_name)
         result = self._server.wait_until_ready()
         if isinstance(result, BootFigures):
             self.figures, self._running = result, (launch, log_name)
             return None
         self.stop()
+        self._check_window()
         return _blame(result, log_name)
 
     def use(self, work: Callable[[Client], Awaitable[T]]) -> T:
@@ -63,6 +84,7 @@ class Bench:
         except (EngineLostError, RequestRefusedError) as error:
             if isinstance(error, RequestRefusedError) and error.status < 500:
                 raise
+            self._check_window()
             progress.say(f"{error} Restarting the engine, once.")
         if finding := self.boot(launch, log_name):
             raise InfrastructureError(f"The engine did not come back. {finding.message}")
@@ -77,19 +99,14 @@ class Bench:
             self._server.stop()
         self._server = self._running = None
 
-    def lease(self, machine: Machine) -> None:
-        """A file lock for each card, so the lease dies with its holder."""
-        if self._leased:
-            return
-        for card in sorted((machine.visible or "cpu").split(",")):
-            lock = FileLock(paths.cache("leases") / f"{card}.lock", thread_local=False)
-            try:
-                lock.acquire(blocking=False)
-            except Timeout:
-                progress.say("Another run holds the card; waiting for it.")
-                lock.acquire()
-            self._leases.callback(lock.release)
-        self._leased = True
+    def lease(self, machine: Machine, free_share: float = DEFAULT_SHARE) -> None:
+        if self._needs_lease:
+            self._closes_s = self._leases.enter_context(lease(machine, free_share)) or math.inf
+            self._needs_lease = False
+
+    def _check_window(self) -> None:
+        if self.window_closed:
+            raise InfrastructureError("The host's window has closed.")
 
 
 async def _with_client(endpoint: Endpoint, work: Callable[[Client], Awaitable[T]]) -> T:

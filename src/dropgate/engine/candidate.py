@@ -62,5 +62,9 @@ class Candidate(Frozen):
         return f"{self.model}@{self.commit}" if self.commit else self.model
 
     @property
+    def on_hub(self) -> bool:
+        return self.commit is not None and self.conversion is None
+
+    @property
     def context_tokens(self) -> int:
         return int(self.flags.given["--max-model-len"][0])

@@ -27,6 +27,7 @@ Json = Mapping[str, Any]
 class Endpoint:
     url: str
     key: str
+    name: str = SERVED_NAME
 
 
 class ToolCall(Frozen):
@@ -50,7 +51,7 @@ def is_healthy(endpoint: Endpoint) -> bool:
     # With the key, so that another program on the port is not taken for the engine.
     request = urllib.request.Request(f"{endpoint.url}/v1/models", headers={"Authorization": f"Bearer {endpoint.key}"})
     with suppress(OSError), direct.open(request, timeout=5) as response:
-        return SERVED_NAME.encode() in response.read()
+        return endpoint.name.encode() in response.read()
     return False
 
 
@@ -132,6 +133,20 @@ class Client:
         places = await self._scored(ids, top)
         return [{int(token): float(entry["logprob"]) for token, entry in place.items()} for place in places]
 
+    async def continue_greedily(
+        self, prompt: Sequence[int], length: int, top: int, cache_salt: str
+    ) -> tuple[list[int], list[dict[int, float]]]:
+        """Exactly `length` tokens, and the likeliest in the place of each."""
+        request = {"prompt": prompt, "max_tokens": length, "logprobs": top, "cache_salt": cache_salt}
+        request |= {"temperature": 0, "repetition_penalty": 1, "ignore_eos": True, "return_tokens_as_token_ids": True}
+        found = (await self._post("/v1/completions", request))["choices"][0]["logprobs"]
+
+        def number(token: str) -> int:
+            return int(token.removeprefix("token_id:"))
+
+        places = [{number(token): float(value) for token, value in place.items()} for place in found["top_logprobs"]]
+        return list(map(number, found["tokens"])), places
+
     async def _scored(self, ids: Sequence[int], top: int) -> list[Json]:
         request = {"prompt": ids, "max_tokens": 1, "temperature": 0, "prompt_logprobs": top}
         return list((await self._post("/v1/completions", request))["choices"][0]["prompt_logprobs"][1:])
@@ -155,7 +170,7 @@ class Client:
             reraise=True,
         )
         try:
-            return await retrying(self._attempt, path, {"model": SERVED_NAME, **body}, raw)
+            return await retrying(self._attempt, path, {"model": self._endpoint.name, **body}, raw)
         except (aiohttp.ClientError, json.JSONDecodeError) as error:
             raise EngineLostError(f"The engine stopped answering ({type(error).__name__}: {error}).") from error
 

@@ -120,8 +120,11 @@ class Flags(Frozen):
                 node[leaf] = _json_or_text(values[0])
         return merged
 
-    def argv(self, template_file: Path) -> list[str]:
-        flags = self.given | ({"--chat-template": (str(template_file),)} if "--chat-template" in self else {})
+    def argv(self, template_file: Path | None) -> list[str]:
+        """With no file, the template stays in its flag, which vLLM takes too."""
+        flags = self.given | (
+            {"--chat-template": (str(template_file),)} if template_file and "--chat-template" in self else {}
+        )
         return [word for name, values in sorted(flags.items()) for word in (name, *values)]
 
 

@@ -19,6 +19,7 @@ from dropgate.engine.log import BootFigures, RootCause, boot_figures, root_cause
 from dropgate.fit.plan import Plan
 from dropgate.hardware.machine import Machine
 from dropgate.processes import Child, child_environment, free_port
+from dropgate.values import MIB
 
 SILENCE_LIMIT_S = 1800.0
 """A boot may take long, compiling kernels for one, but not this long without a line in its log."""
@@ -33,6 +34,7 @@ class Launch:
     machine: Machine
     placement: Flags
     plan: Plan | None
+    served_name: str = SERVED_NAME
 
     @property
     def is_nvfp4(self) -> bool:
@@ -43,7 +45,7 @@ def arguments(launch: Launch, port: int, template_file: Path) -> list[str]:
     own = Flags.of(
         host="127.0.0.1",
         port=port,
-        served_model_name=SERVED_NAME,
+        served_model_name=launch.served_name,
         trust_remote_code=launch.candidate.trust_remote_code,
     )
     return (launch.placement | launch.candidate.flags | own).argv(template_file)
@@ -73,7 +75,7 @@ class Server:
         template_file.write_text(launch.candidate.flags.text("--chat-template") or "", encoding="utf-8")
         command = server_command(launch.candidate.engine, model)
         port = free_port()
-        self.endpoint = Endpoint(f"http://127.0.0.1:{port}", secrets.token_hex(24))
+        self.endpoint = Endpoint(f"http://127.0.0.1:{port}", secrets.token_hex(24), launch.served_name)
         env = environment(launch, self.endpoint.key)
         if launch.is_nvfp4 and launch.machine.card.is_cpu:
             env["PYTHONPATH"] = str(install_cpu_kernel(self._scratch / "plugin"))
@@ -91,11 +93,19 @@ class Server:
         return self.cause_of_death()
 
     @property
+    def running(self) -> bool:
+        return self._child.status is None
+
+    @property
     def alive(self) -> bool:
-        return self._child.status is None and is_healthy(self.endpoint)
+        return self.running and is_healthy(self.endpoint)
+
+    @property
+    def resident_bytes(self) -> int:
+        return self._child.resident_bytes
 
     def cause_of_death(self) -> RootCause:
-        return root_cause(self._child.output(), self._child.status)
+        return root_cause(self._child.output(last_bytes=4 * MIB), self._child.status)
 
     def stop(self) -> None:
         self._child.stop()

@@ -6,7 +6,7 @@ from dropgate import paths
 from dropgate.engine.bench import Bench
 from dropgate.engine.client import Client
 from dropgate.evaluation.store import Evidence
-from dropgate.gate.drift import TOP, Trace
+from dropgate.gate.drift import TOP, Trace, joined
 from dropgate.values import fingerprint
 
 
@@ -20,14 +20,12 @@ def stored_trace(evidence: Evidence) -> Trace | None:
 
 
 def take_trace(bench: Bench, evidence: Evidence) -> Trace:
-    async def one(client: Client, passage: str) -> tuple[list[int], list[dict[int, float]]]:
+    async def one(client: Client, passage: str) -> Trace:
         ids = await client.tokenize(passage, special=True)
-        return ids[1:], await client.top_logprobs(ids, TOP)
+        return Trace(tokens=tuple(ids[1:]), logprobs=tuple(await client.top_logprobs(ids, TOP)))
 
     async def work(client: Client) -> Trace:
-        parts = await asyncio.gather(*(one(client, passage) for passage in passages()))
-        tokens = tuple(token for ids, _ in parts for token in ids)
-        return Trace(tokens=tokens, logprobs=tuple(place for _, places in parts for place in places))
+        return joined(await asyncio.gather(*(one(client, passage) for passage in passages())))
 
     trace = bench.use(work)
     evidence.keep_note(_note_name(), trace.model_dump_json())

@@ -2,10 +2,12 @@
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal
 
 from dropgate.values import Frozen
 
+Part = Literal["prefill", "decode", "full-context"]
 TOP = 20
 """The most log-probabilities that vLLM gives for a position."""
 
@@ -26,6 +28,12 @@ class Drift(Frozen):
     tokens: int
 
 
+def joined(traces: Iterable[Trace]) -> Trace:
+    parts = list(traces)
+    tokens = tuple(token for part in parts for token in part.tokens)
+    return Trace(tokens=tokens, logprobs=tuple(place for part in parts for place in part.logprobs))
+
+
 def measure_drift(reference: Trace, other: Trace) -> Drift:
     if reference.tokens != other.tokens:
         raise ValueError("drift needs the same tokens on both sides")
@@ -34,9 +42,14 @@ def measure_drift(reference: Trace, other: Trace) -> Drift:
     return Drift(
         top1_agreement=statistics.fmean(_likeliest(ours) == _likeliest(theirs) for _, ours, theirs in places),
         kl=statistics.fmean(_divergence(ours, theirs) for _, ours, theirs in places),
-        likelihood_lost=statistics.fmean(ours[token] - theirs[token] for token, ours, theirs in places),
+        likelihood_lost=statistics.fmean(_of(ours, token) - _of(theirs, token) for token, ours, theirs in places),
         tokens=len(places),
     )
+
+
+def _of(logprobs: Mapping[int, float], token: int) -> float:
+    """A token that is not listed is no likelier than the last that is."""
+    return logprobs.get(token, min(logprobs.values()))
 
 
 def _likeliest(logprobs: Mapping[int, float]) -> int:

@@ -1,16 +1,12 @@
 """A host with its card looked up: this machine as it really is, or another as the site describes it."""
 
-import os
 import platform
-import socket
 from pathlib import Path
 
 import psutil
 
-from dropgate.config.files import suggest
-from dropgate.config.site import Host, Site
+from dropgate.config.site import Host, Site, Slot
 from dropgate.engine.flags import Flags
-from dropgate.errors import InputError
 from dropgate.hardware.catalogue import Card
 from dropgate.hardware.nvml import visible_devices
 from dropgate.values import GIB, Frozen
@@ -20,27 +16,34 @@ CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 class Machine(Frozen):
     name: str
-    role: str = "bench"
+    host: Host = Host()
+    """As the site describes it."""
+    in_fleet: bool = False
     gpu: str
     card: Card
     cards: int = 1
     nvlink: bool = False
-    flags: Flags = Flags()
     driver: str = ""
+    cuda: str = ""
+    """The newest CUDA that the driver supports."""
     visible: str = ""
     """The cards to use, as CUDA_VISIBLE_DEVICES takes them."""
 
+    @property
+    def role(self) -> str:
+        return self.host.role
+
+    @property
+    def flags(self) -> Flags:
+        return self.host.vllm_args
+
 
 def this_machine(site: Site) -> Machine:
-    named = os.environ.get("DROPGATE_HOST")
-    if named and named not in site.hosts:
-        raise InputError(f"DROPGATE_HOST names the unknown host {named!r}.", suggest(named, site.hosts))
-    name = named or socket.gethostname().partition(".")[0]
-    host = site.hosts.get(name, Host())
+    name, host = site.this_host()
     devices = visible_devices()
     if not devices:
         card = Card(memory_gib=_ram_gib(), compute_capability=0, memory_origin="measured")
-        return Machine(name=name, role=host.role, gpu="cpu", card=card, flags=host.vllm_args, driver=platform.machine())
+        return Machine(name=name, host=host, in_fleet=site.is_fleet, gpu="cpu", card=card, driver=platform.machine())
     first = devices[0]
     alike = [device for device in devices if device.name == first.name]
     gpu = site.catalogue().match(first.name)
@@ -48,13 +51,14 @@ def this_machine(site: Site) -> Machine:
     known = site.catalogue().gpus[gpu].model_dump(exclude_none=True) if gpu else {}
     return Machine(
         name=name,
-        role=host.role,
+        host=host,
+        in_fleet=site.is_fleet,
         gpu=gpu or first.name,
         card=Card.model_validate(known | measured | {"memory_origin": "measured"}),
         cards=len(alike),
         nvlink=all(device.nvlink for device in alike),
-        flags=host.vllm_args,
         driver=first.driver,
+        cuda=first.cuda,
         visible=",".join(str(device.index) for device in alike),
     )
 
@@ -67,7 +71,13 @@ def described_machine(site: Site, name: str) -> Machine | None:
     gpu = site.catalogue().find(host.gpu)
     card = site.catalogue().gpus[gpu]
     nvlink = host.link == "nvlink"
-    return Machine(name=name, role=host.role, gpu=gpu, card=card, cards=host.cards, nvlink=nvlink, flags=host.vllm_args)
+    return Machine(name=name, host=host, in_fleet=site.is_fleet, gpu=gpu, card=card, cards=host.cards, nvlink=nvlink)
+
+
+def production_machine(site: Site, slot: Slot, here: Machine) -> Machine:
+    """The slot's host, or the site's only production host. A machine with neither is its own production."""
+    name = slot.host or next(iter(site.production_hosts), here.name)
+    return (name != here.name and described_machine(site, name)) or here
 
 
 def _ram_gib() -> float:

@@ -24,6 +24,7 @@ class Device(Frozen):
     compute_capability: float
     nvlink: bool
     driver: str
+    cuda: str
 
 
 def visible_devices() -> list[Device]:
@@ -68,6 +69,7 @@ def _device(index: int) -> Device:
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
     memory = pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2)
     major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+    cuda = pynvml.nvmlSystemGetCudaDriverVersion()
     return Device(
         index=index,
         uuid=pynvml.nvmlDeviceGetUUID(handle),
@@ -77,6 +79,7 @@ def _device(index: int) -> Device:
         compute_capability=major + minor / 10,
         nvlink=_has_nvlink(handle),
         driver=pynvml.nvmlSystemGetDriverVersion(),
+        cuda=f"{cuda // 1000}.{cuda % 1000 // 10}",
     )
 
 

@@ -1,20 +1,15 @@
 """The incumbent's scores on this suite: from this host's store, else from MLflow, else by evaluating it again."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
 from dropgate import progress
-from dropgate.checkpoint import metadata
-from dropgate.checkpoint.pull import pull
-from dropgate.checkpoint.scan import scan
-from dropgate.checkpoint.source import Reference
-from dropgate.conversion.shelf import folder_of
 from dropgate.engine.arithmetic import flags_to_match
 from dropgate.engine.bench import Bench
 from dropgate.engine.candidate import Candidate
 from dropgate.engine.server import Launch
-from dropgate.errors import InfrastructureError, InputError
+from dropgate.errors import InfrastructureError, InputError, TransientError
 from dropgate.evaluation import items
 from dropgate.evaluation.runner import Tally
 from dropgate.evaluation.session import answer, item_results
@@ -23,11 +18,13 @@ from dropgate.evaluation.workload import Workload
 from dropgate.findings import Staged, hold, some, warn
 from dropgate.gate.suite import Gate
 from dropgate.gate.task import Score
-from dropgate.pipeline.inspection import Inspection, render_for
+from dropgate.pipeline.inspection import Inspection, inspection_of
 from dropgate.pipeline.job import Job
 from dropgate.pipeline.placing import launch_of, production_of
 from dropgate.pipeline.preparation import workload_for
-from dropgate.registry.store import Registry, Version
+from dropgate.registry import weights
+from dropgate.registry.store import Registry
+from dropgate.registry.version import Version
 
 FILE_NAME = "baseline_items.jsonl"
 RUNS_SEARCHED = 5
@@ -39,6 +36,13 @@ class Baseline:
     """By task. A task that is not here has only its floor."""
     history: Mapping[int, Mapping[str, float]] = field(default_factory=dict)
     """What each of the slot's versions scored when it was promoted."""
+
+
+def on_slots_engine(job: Job) -> Job:
+    """With MLflow away the cheap checks can still give a verdict, and `baseline` looks again."""
+    with suppress(TransientError):
+        return replace(job, brief=job.brief.following(Registry().incumbent(job.brief.slot_name)))
+    return job
 
 
 def baseline(
@@ -53,6 +57,11 @@ def baseline(
     record: dict[str, object] = {"incumbent_version": version.version}
     if version.candidate_id == candidate.id:
         return Staged(Baseline(), "it is the incumbent, so only the floors apply", record=record)
+    if job.adopts:
+        message = f"Slot {job.brief.slot_name} has an incumbent already: version {version.version}, {version.model}."
+        raise InputError(message, "Use `dropgate triage` to judge another against it.")
+    if (engine := job.brief.following(version).engine) != candidate.engine:
+        raise InfrastructureError(f"The slot's engine is now {engine}, and this run began on {candidate.engine}.")
     incumbent = _comparable(registry.candidate(version), candidate)
     if version.kernel_path and "--linear-backend" not in incumbent.flags:  # It must compute here what it does there.
         matching = flags_to_match(launch.machine, production_of(job.brief), experts=True)
@@ -68,7 +77,7 @@ def baseline(
     summary = f"version {version.version}, {version.model}"
     if not tally.gate.settled:
         progress.say(f"Version {version.version} has no results for this suite, engine and card; evaluating it.")
-        _evaluate(job, version, incumbent, tally, evidence, bench)
+        _evaluate(job, registry, version, incumbent, tally, evidence, bench)
         items.write_items(bench.folder / FILE_NAME, item_results(tally))
         record["baseline_evidence"] = evidence.key
         summary += ", evaluated again"
@@ -109,31 +118,23 @@ def _fetch_replies(tally: Tally, evidence: Evidence, registry: Registry) -> None
                 return
 
 
-def _evaluate(job: Job, version: Version, incumbent: Candidate, tally: Tally, evidence: Evidence, bench: Bench) -> None:
+def _evaluate(
+    job: Job, registry: Registry, version: Version, incumbent: Candidate, tally: Tally, evidence: Evidence, bench: Bench
+) -> None:
     def unavailable(why: str) -> InfrastructureError:
         return InfrastructureError(
             f"The incumbent (version {version.version}, {incumbent.reference}) cannot be evaluated again: {why}",
             "Mend that, or triage where it runs. The candidate has not been judged.",
         )
 
-    name, commit = incumbent.model, incumbent.commit
-    if incumbent.conversion:
-        name, commit = str(folder_of(incumbent.conversion.key)), None
-    if commit is None and not Path(name).is_dir():
-        raise unavailable(f"its folder {name} is not on this host.")
     try:
-        checkpoint = metadata.read_checkpoint(
-            metadata.resolve(Reference(name=name, revision=commit, is_folder=not commit))
-        )
+        checkpoint = weights.own_copy(incumbent) or weights.fetch(registry, version, incumbent)
     except InputError as error:
         raise unavailable(error.message) from error
     launch = launch_of(incumbent, checkpoint, job.brief, tally.workload)
     if launch.plan and launch.plan.answer not in ("fits", "marginal"):
         raise unavailable(f"it does not fit {launch.plan.where}.")
-    pull(checkpoint)
-    if scan(checkpoint).value != incumbent.digest:
-        raise unavailable("its files have changed since it was promoted.")
-    rendering = render_for(checkpoint, incumbent.flags, incumbent.engine, incumbent.trust_remote_code)
+    rendering = inspection_of(incumbent, checkpoint).rendering
     if refusal := bench.boot(launch, "baseline_engine.log"):
         raise unavailable(refusal.message)
     answer(bench, launch, rendering, tally, evidence)

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
@@ -12,7 +13,7 @@ from dropgate.checkpoint.metadata import Checkpoint
 from dropgate.checkpoint.source import Reference, Source
 from dropgate.checkpoint.tensor_checks import check_tensors
 from dropgate.conversion.recipe import Recipe
-from dropgate.engine.candidate import Sampling
+from dropgate.engine.candidate import Candidate, Sampling
 from dropgate.engine.environment import Engine
 from dropgate.engine.flags import Flags
 from dropgate.engine.support import support_of
@@ -75,6 +76,17 @@ def inspect(source: Source, brief: Brief) -> Staged[Inspection]:
             findings += found
     kind = "" if not inspection.rendering.tokenizer else ", a chat model" if inspection.chat else ", a base model"
     return Staged(inspection, f"{len(checkpoint.tensors):,} tensors{kind}", tuple(findings))
+
+
+def inspection_of(candidate: Candidate, checkpoint: Checkpoint) -> Inspection:
+    """Of a candidate that has been judged: nothing is checked or chosen again."""
+    mistral, flags, model = checkpoint.source.in_mistral_format, candidate.flags, None
+    with suppress(BadConfigError):
+        model = Model.read(checkpoint.documents, checkpoint.tensors, flags)
+    native = mistral or bool(NATIVE_RENDERERS.match(ModelConfig(checkpoint.config).family))
+    trusted = candidate.trust_remote_code
+    rendering = Rendering() if mistral else render_for(checkpoint, flags, candidate.engine, trusted)
+    return Inspection(checkpoint, rendering, flags, model, candidate.chat, native, candidate.sampling, trusted)
 
 
 def _config(inspection: Inspection) -> ModelConfig:

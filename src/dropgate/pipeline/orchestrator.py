@@ -15,7 +15,7 @@ from typing import Any
 from filelock import FileLock
 
 from dropgate import paths
-from dropgate.errors import InfrastructureError
+from dropgate.errors import InfrastructureError, InputError
 from dropgate.processes import NO_TELEMETRY, RARE_COLLECTION, Child, child_environment, free_port
 
 START_LIMIT_S = 300
@@ -24,7 +24,8 @@ START_LIMIT_S = 300
 def run_flow(name: str, **parameters: Any) -> Any:
     os.environ.update(NO_TELEMETRY)
     if os.environ.get("PREFECT_API_URL"):
-        return _run_remotely(name, parameters)
+        check_server()
+        return load_flow(name)(**parameters)
     os.environ["PREFECT_HOME"] = str(paths.home("prefect"))
     with ExitStack() as stack:
         # One start at a time in a home, since a start migrates the database.
@@ -44,7 +45,9 @@ def load_flow(name: str) -> Any:
     return load_flow_from_entrypoint(f"{paths.bundled('flows', f'{name}.py')}:{name}", use_placeholder_flow=False)
 
 
-def _run_remotely(name: str, parameters: dict[str, Any]) -> Any:
+def check_server() -> None:
+    if not os.environ.get("PREFECT_API_URL"):
+        raise InputError("This needs a Prefect server.", "Set PREFECT_API_URL; docs/fleet.md says how to run one.")
     from prefect import get_client
 
     with get_client(sync_client=True) as client:
@@ -53,7 +56,6 @@ def _run_remotely(name: str, parameters: dict[str, Any]) -> Any:
                 f"Prefect does not answer at PREFECT_API_URL ({type(problem).__name__}).",
                 "Start that server, or unset the variable to run embedded.",
             )
-    return load_flow(name)(**parameters)
 
 
 class _EmbeddedServer(Child):

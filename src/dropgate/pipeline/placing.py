@@ -15,7 +15,7 @@ from dropgate.findings import Finding, hold, warn
 from dropgate.fit.plan import Plan, make_plan
 from dropgate.fit.releases import Release
 from dropgate.fit.setup import Model, Setup
-from dropgate.hardware.machine import Machine, described_machine
+from dropgate.hardware.machine import Machine, production_machine
 from dropgate.pipeline.job import Brief
 from dropgate.values import GIB
 
@@ -38,10 +38,7 @@ class Placed:
 
 
 def production_of(brief: Brief) -> Machine:
-    """The slot's host, or the site's only production host. A machine with neither is its own production."""
-    serving = [name for name, host in brief.site.hosts.items() if host.role == "production"]
-    name = brief.slot.host or (serving[0] if len(serving) == 1 else brief.machine.name)
-    return (name != brief.machine.name and described_machine(brief.site, name)) or brief.machine
+    return production_machine(brief.site, brief.slot, brief.machine)
 
 
 def place(model: Model, flags: Flags, machine: Machine, brief: Brief, convert: str | None = None) -> Placed:
@@ -61,7 +58,11 @@ def place(model: Model, flags: Flags, machine: Machine, brief: Brief, convert: s
 
 
 def launch_of(
-    candidate: Candidate, checkpoint: Checkpoint, brief: Brief, workload: Workload, placement: Flags | None = None
+    candidate: Candidate,
+    checkpoint: Checkpoint,
+    brief: Brief,
+    workload: Workload | None = None,
+    placement: Flags | None = None,
 ) -> Launch:
     """On this bench, for this workload. `placement` is what was asked for; by default the slot's and the command's."""
     machine, asked = brief.machine, brief.flags.placement() if placement is None else placement
@@ -73,7 +74,7 @@ def launch_of(
     placed = place(model, candidate.flags | asked, machine, brief)
     # vLLM reserves nothing for prompt log-probabilities, and works them out for one request's part of a batch at a
     # time. Where a suite's texts would overflow the card, the bench runs smaller batches.
-    if min(workload.size.longest_scored_tokens, placed.plan.batch_tokens) > placed.plan.scored_tokens:
+    if workload and min(workload.size.longest_scored_tokens, placed.plan.batch_tokens) > placed.plan.scored_tokens:
         tokens = max(placed.plan.scored_tokens // 128 * 128, 128)
         smaller = Flags.of(max_num_batched_tokens=tokens, max_num_seqs=min(placed.plan.sequences, tokens))
         placed = place(model, candidate.flags | asked | smaller, machine, brief)

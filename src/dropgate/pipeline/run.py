@@ -1,6 +1,7 @@
 """Runs stages as Prefect tasks, gathers their findings, and sees that every run ends with a recorded verdict."""
 
 import logging
+import os
 import time
 from collections.abc import Callable
 from types import TracebackType
@@ -9,11 +10,22 @@ from typing import Any, ParamSpec, Self, TypeVar
 from prefect import Task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
+from prefect.runtime import flow_run
 
 from dropgate import progress
-from dropgate.errors import DropgateError, InputError, TransientError, UnjudgedError
-from dropgate.findings import Finding, Staged, Verdict, apply_waivers, block, verdict_of
-from dropgate.pipeline.job import Job
+from dropgate.engine.bench import Bench
+from dropgate.engine.lease import check_window
+from dropgate.errors import (
+    DropgateError,
+    ElsewhereError,
+    InfrastructureError,
+    InputError,
+    TransientError,
+    UnjudgedError,
+)
+from dropgate.findings import Finding, Staged, Verdict, apply_waivers, block, verdict_of, warn
+from dropgate.fleet.notifying import notify
+from dropgate.pipeline.job import WAITS, Job, terms_of
 from dropgate.registry import promotion
 from dropgate.registry.outbox import Envelope, deliver_abandoned
 from dropgate.registry.outcome import Outcome, StageTime
@@ -34,12 +46,21 @@ class Run:
     """Leaving the `with` block, in any way, logs the verdict and promotes a pass."""
 
     def __init__(self, job: Job) -> None:
+        if job.here:
+            check_window(job.brief.machine)
         self._job = job
         self._envelope = Envelope.new()
         self.folder = self._envelope.folder
         self.registry = Registry()
+        self.bench = Bench(self.folder)
         machine = job.brief.machine
         self.outcome = Outcome(
+            kind=job.kind,
+            barred=job.barred,
+            parameters=dict(job.parameters),
+            terms=terms_of(job.brief.site.slots[job.brief.slot_name]),
+            site_engine=job.brief.site_engine,
+            flow_run_url=flow_run.ui_url if os.environ.get("PREFECT_API_URL") else None,
             model=job.reference.name,
             slot=job.brief.slot_name,
             suite=job.suite_name,
@@ -56,9 +77,10 @@ class Run:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> bool:
-        if isinstance(error, InputError) and not self.outcome.boot:
+        error = self._release_card(error)
+        if isinstance(error, InputError) and not (self.outcome.boot or self.bench.window_closed):
             self._envelope.discard()
-            return False
+            raise error
         if error is None or isinstance(error, _Ended):
             self.outcome = self.outcome.concluded(verdict_of(self.outcome.findings))
         else:
@@ -67,6 +89,8 @@ class Run:
             self._leave_interrupted()
             return False
         self._finish()
+        if not (isinstance(error, ElsewhereError) or self.outcome.overtaken):
+            self._announce()
         if self.outcome.verdict is Verdict.ERROR:
             raise UnjudgedError(self.outcome.reason, self.outcome) from error
         return True
@@ -108,16 +132,36 @@ class Run:
             self.outcome = self.outcome.updated(stages=(*self.outcome.stages, timing))
             progress.listener.stage_ended(name, summary, timing.seconds, ok)
 
+    def _release_card(self, error: BaseException | None) -> BaseException | None:
+        """Returns what ended the run. Whatever broke as the window closed was stopped by that."""
+        try:
+            self.bench.close()
+        except InfrastructureError as trouble:
+            self.outcome = self.outcome.updated(
+                findings=(*self.outcome.findings, warn("not-given-back", trouble.message, trouble.fix))
+            )
+        if isinstance(error, InfrastructureError) and self.bench.window_closed:
+            try:
+                check_window(self._job.brief.machine)
+            except ElsewhereError as later:
+                return later
+        return error
+
     def _finish(self) -> None:
-        passed = self.outcome.verdict is Verdict.PASS
+        passed, held_back, approved = self.outcome.verdict is Verdict.PASS, self._job.held_back, self._job.approved
+        if approved and self.outcome.candidate and self.outcome.candidate.id != approved.candidate_id:
+            held_back = f"The files, flags or engine are no longer those that were approved. {WAITS}"
         if passed:
-            self.outcome = self.outcome.updated(stage="verdict", next_step=self._job.held_back)
+            self.outcome = self.outcome.updated(stage="verdict", next_step=held_back)
         try:
             self._envelope.keep(self.outcome)
             self._as_task("verdict", self._deliver)
-            if passed and not self._job.held_back:
+            if passed and not held_back:
                 self.outcome = self.outcome.updated(stage="promote")
-                self._as_task("promote", lambda: promotion.promote(self.registry, self.outcome))
+                self._as_task(
+                    "promote",
+                    lambda: promotion.promote(self.registry, self.outcome, by=approved.by if approved else None),
+                )
                 self._envelope.keep(self.outcome)
                 self.registry.log_run(self.outcome, None)
             self._envelope.discard()
@@ -132,7 +176,15 @@ class Run:
         deliver_abandoned(self.registry)
         delivered = self._envelope.deliver(self.registry)
         summary = f"{delivered.verdict.value}, logged as run {delivered.run_id}"
-        return Staged(None, summary, record={"run_id": delivered.run_id, "url": delivered.url})
+        return Staged(None, summary, record=delivered.model_dump(include={"run_id", "url", "next_step"}))
+
+    def _announce(self) -> None:
+        outcome, brief = self.outcome, self._job.brief
+        if outcome.verdict in brief.site.notify.verdicts and brief.machine.role != "sandbox":
+            subject = f"{outcome.verdict.value}: {outcome.kind} of {outcome.model} for {outcome.slot}"
+            body = "\n".join(filter(None, (outcome.reason, outcome.next_step, outcome.url)))
+            shared = {"kind", "verdict", "model", "commit", "slot", "stage", "reason", "promoted", "run_id", "url"}
+            notify(brief.site.notify, subject, body, outcome.model_dump(mode="json", include=shared))
 
     def _leave_interrupted(self) -> None:
         try:
@@ -150,6 +202,8 @@ class Run:
 def _as_finding(error: BaseException) -> Finding:
     if not isinstance(error, Exception):
         return block("interrupted", "The run was interrupted.", AGAIN)
+    if isinstance(error, ElsewhereError):
+        return block("interrupted", f"The run was stopped, and goes on in the next window. {error.message}", error.fix)
     if isinstance(error, DropgateError):
         return block("our-fault", error.message, error.fix or AGAIN)
     if isinstance(error, OSError):

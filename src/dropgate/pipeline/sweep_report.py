@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
-from dropgate.pipeline.sweeping import Result
+from dropgate.pipeline.sweep_results import Result
 from dropgate.registry.presentation import as_markdown_text
 from dropgate.registry.store import Registry
 

@@ -1,6 +1,5 @@
 """A sweep's variants, which of them are done already, and what it recommends."""
 
-import statistics
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,61 +14,10 @@ from dropgate.engine.candidate import Candidate
 from dropgate.errors import DropgateError
 from dropgate.findings import Verdict
 from dropgate.pipeline.job import plan_job
+from dropgate.pipeline.sweep_results import Result, Variant
 from dropgate.registry.outcome import Outcome
 from dropgate.registry.store import Registry
-from dropgate.values import Frozen, fingerprint
-
-
-class Variant(Frozen):
-    model: str
-    slot: str
-    recipe: str
-    key: str = ""
-    """The same as long as a triage of it would be the same."""
-    promotes: bool = False
-    problem: str = ""
-
-
-class Result(Frozen):
-    model: str
-    slot: str
-    recipe: str
-    verdict: Verdict
-    reason: str
-    run_id: str | None = None
-    size_gib: float | None = None
-    source_gib: float | None = None
-    recovery_percent: float | None = None
-    """The mean over the tasks, against the source."""
-    top1_agreement: float | None = None
-    skipped: bool = False
-    recommended: bool = False
-    promoted: bool = False
-
-    @classmethod
-    def of(cls, variant: Variant, outcome: Outcome | str, *, skipped: bool = False) -> "Result":
-        """`outcome` is a message when no triage could be started."""
-        names = variant.model_dump(include={"model", "slot", "recipe"})
-        if isinstance(outcome, str):
-            return cls(**names, verdict=Verdict.ERROR, reason=outcome)
-        recoveries = [task.recovery_percent for task in outcome.against_source if task.recovery_percent is not None]
-        return cls(
-            **names,
-            verdict=outcome.verdict,
-            reason=outcome.reason,
-            run_id=outcome.run_id,
-            size_gib=outcome.savings and outcome.savings.converted_gib,
-            source_gib=outcome.savings and outcome.savings.source_gib,
-            recovery_percent=statistics.fmean(recoveries) if recoveries else None,
-            top1_agreement=outcome.drift and outcome.drift.top1_agreement,
-            skipped=skipped,
-        )
-
-
-class SweepOutcome(Frozen):
-    results: tuple[Result, ...] = ()
-    run_id: str | None = None
-    url: str | None = None
+from dropgate.values import fingerprint
 
 
 def plan_variants(

@@ -1,15 +1,18 @@
 """The stages for which the card is held. Each takes stored evidence where there is some."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from dropgate.engine.arithmetic import expected_path, judge_path, observed_path
 from dropgate.engine.bench import Bench
+from dropgate.engine.candidate import Candidate
 from dropgate.engine.log import OUT_OF_MEMORY, BootFigures
 from dropgate.engine.probes import PROBES_FORMAT, run_probes
 from dropgate.engine.server import Launch
 from dropgate.engine.subject import Subject
-from dropgate.errors import RequestRefusedError
-from dropgate.evaluation import items
+from dropgate.errors import InfrastructureError, RequestRefusedError
+from dropgate.evaluation import imprint, items
+from dropgate.evaluation.imprint import Imprint, Stack, take_imprint
 from dropgate.evaluation.runner import Tally
 from dropgate.evaluation.session import answer, item_results
 from dropgate.evaluation.store import Evidence, evidence_key
@@ -19,11 +22,14 @@ from dropgate.findings import Finding, Staged, apply_waivers
 from dropgate.gate.drift import measure_drift
 from dropgate.gate.explain import explain, explain_against_source, slid_below_best
 from dropgate.gate.suite import Gate
+from dropgate.hardware.machine import Machine
 from dropgate.pipeline.baseline import Baseline
 from dropgate.pipeline.converting import Reference
 from dropgate.pipeline.inspection import Inspection
 from dropgate.pipeline.job import Job
 from dropgate.pipeline.placing import blame_for_memory, gaps, production_of
+from dropgate.pipeline.sharing import sharing, take_over
+from dropgate.registry.store import Registry
 from dropgate.values import Frozen, fingerprint
 
 STORED = "stored evidence"
@@ -55,11 +61,14 @@ def boot(
     workload: Workload,
     baseline: Baseline,
     reference: Reference,
+    registry: Registry,
     bench: Bench,
 ) -> Staged[Trial]:
     evidence = Evidence(evidence_key(launch.candidate, launch.machine))
     if job.fresh:
         evidence.forget()
+    elif _shares(job):
+        take_over(registry, evidence)
     slot = job.brief.slot
     gate = Gate(
         workload.rules,
@@ -67,7 +76,7 @@ def boot(
         source=reference.scores,
         strictness=slot.policy.gate,
         seed=workload.seed,
-        stop_on="either" if job.held_back else "fail",  # A promotion always rests on the whole suite.
+        stop_on="fail" if job.needs_whole_suite else "either",  # A promotion always rests on the whole suite.
         may_cut=launch.candidate.sampling.reasons,
     )
     tally = Tally(workload, gate, evidence.replies())
@@ -128,12 +137,12 @@ def probe(trial: Trial, bench: Bench) -> Staged[None]:
     )
 
 
-def evaluate(job: Job, trial: Trial, bench: Bench) -> Staged[None]:
+def evaluate(job: Job, trial: Trial, registry: Registry, bench: Bench) -> Staged[None]:
     tally = trial.tally
     stored = len(tally.scores)
     if not tally.gate.settled:
-        answer(bench, trial.launch, trial.subject.rendering, tally, trial.evidence)
-    bench.stop()
+        with sharing(registry, trial.evidence) if _shares(job) else nullcontext():
+            answer(bench, trial.launch, trial.subject.rendering, tally, trial.evidence)
     items.write_items(bench.folder / items.FILE_NAME, item_results(tally, trial.baseline.scores))
     results = tally.gate.results()
     summary = f"{len(tally.gate.counted):,} of {len(tally.gate.order):,} items"
@@ -142,6 +151,50 @@ def evaluate(job: Job, trial: Trial, bench: Bench) -> Staged[None]:
     findings = [*explain_against_source(against_source, strictness), *explain(results, strictness)]
     findings += slid_below_best(results, trial.baseline.history)
     return Staged(None, summary, tuple(findings), {"tasks": tuple(results), "against_source": tuple(against_source)})
+
+
+def record(trial: Trial, bench: Bench) -> Staged[None]:
+    """The reference that a rehearsal, and production's first boot, are held against."""
+    launch, text = trial.launch, trial.evidence.note(imprint.FILE_NAME)
+    if stored := text is not None:
+        taken = Imprint.model_validate_json(str(text))
+    else:
+        # A CPU is slow at full context, and has no driver that could keep the old stack from being booted again.
+        taken = imprint_of(launch, bench, thorough=not launch.machine.card.is_cpu)
+        trial.evidence.keep_note(imprint.FILE_NAME, taken.model_dump_json())
+    (bench.folder / imprint.FILE_NAME).write_text(taken.model_dump_json(), encoding="utf-8")
+    tokens = sum(len(sample.trace.tokens) for sample in taken.samples)
+    summary = STORED if stored else f"a reference of {tokens:,} tokens"
+    return Staged(None, summary, record={"reference": reference_key(launch.candidate, launch.machine)})
+
+
+def imprint_of(launch: Launch, bench: Bench, *, thorough: bool) -> Imprint:
+    if not bench.running and (refusal := bench.boot(launch)):
+        raise InfrastructureError(f"It does not boot again. {refusal.message}")
+    stack, context = stack_of(launch, bench.figures), launch.candidate.context_tokens
+    return bench.use(lambda client: take_imprint(client, stack, context, thorough=thorough))
+
+
+def stack_of(launch: Launch, figures: BootFigures) -> Stack:
+    machine = launch.machine
+    return Stack(
+        engine=str(launch.candidate.engine),
+        flags=str(launch.candidate.flags),
+        host=machine.name,
+        gpu=machine.gpu,
+        driver=machine.driver,
+        cuda=machine.cuda,
+        kernels="; ".join(figures.kernels),
+    )
+
+
+def reference_key(candidate: Candidate, machine: Machine) -> str:
+    """Without the driver, which is what a rehearsal may have changed."""
+    return fingerprint(candidate.id, machine.gpu)[:32]
+
+
+def _shares(job: Job) -> bool:
+    return job.brief.site.is_fleet and not job.barred
 
 
 def _recall(evidence: Evidence, name: str) -> Seen | None:

@@ -4,6 +4,7 @@ import os
 import re
 
 from dropgate import paths
+from dropgate.errors import InputError
 
 UI_PORT = 5000
 
@@ -18,4 +19,10 @@ def has_own_server() -> bool:
 
 def ui_address(port: int = UI_PORT) -> str:
     """Without any password that the URI holds."""
-    return re.sub(r"//[^/@]+@", "//", tracking_uri()).rstrip("/") if has_own_server() else f"http://127.0.0.1:{port}"
+    address = os.environ.get("DROPGATE_MLFLOW_URL") or tracking_uri()
+    return re.sub(r"//[^/@]+@", "//", address).rstrip("/") if has_own_server() else f"http://127.0.0.1:{port}"
+
+
+def check_shared() -> None:
+    if not os.environ.get("MLFLOW_TRACKING_URI"):
+        raise InputError("A fleet needs one MLflow for all its hosts.", "Set MLFLOW_TRACKING_URI.")

@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import ConfigDict, Field
 
 from dropgate.engine.candidate import Candidate
+from dropgate.engine.flags import Flags
 from dropgate.engine.log import BootFigures
 from dropgate.errors import InputError
 from dropgate.findings import Finding, Severity, Verdict, worst_first
@@ -35,6 +36,7 @@ class Outcome(Frozen):
     model_config = ConfigDict(extra="ignore")
 
     format: Literal[1] = 1
+    kind: Literal["triage", "rehearsal"] = "triage"
     verdict: Verdict = Verdict.ERROR
     stage: str = "resolve"
     reason: str = ""
@@ -49,7 +51,14 @@ class Outcome(Frozen):
     promoted: bool = False
     version: int | None = None
     """The model version that holds this candidate."""
+    barred: str = ""
+    """Why it can never be promoted."""
+    accepted: str = ""
+    """A person's reason for promoting it, though it was inconclusive."""
+    overtaken: bool = False
+    """Another promotion came first."""
     run_id: str | None = None
+    flow_run_url: str | None = None
     url: str | None = None
 
     model: str
@@ -62,18 +71,25 @@ class Outcome(Frozen):
     gpu: str
     driver: str = ""
     command: str = ""
+    parameters: dict[str, Any] = Field(default_factory=dict)
+    terms: str = ""
+    """Identifies the slot's settings and suite when it was judged."""
+    site_engine: str | None = None
     tags: dict[str, str] = Field(default_factory=dict)
     started_s: float
     stages: tuple[StageTime, ...] = ()
 
     candidate: Candidate | None = None
     placement: str = ""
+    serving_flags: Flags = Flags()
+    """Production's placement."""
     fit: tuple[Plan, ...] = ()
     """The bench's plan, then production's if that is another host."""
     boot: BootFigures | None = None
     reused: bool = False
     """The verdict rests on stored evidence alone; the candidate was not booted."""
     evidence: str | None = None
+    reference: str | None = None
     baseline_evidence: str | None = None
     incumbent_version: int | None = None
 
@@ -83,6 +99,15 @@ class Outcome(Frozen):
         if data["format"] > FORMAT:
             raise InputError(f"The run has format {data['format']}; this dropgate reads {FORMAT}.", "Upgrade dropgate.")
         return cls.model_validate(data)
+
+    @property
+    def whole(self) -> bool:
+        return bool(self.tasks) and all(task.items_used == task.items for task in self.tasks)
+
+    def again(self) -> dict[str, Any]:
+        """The flow's parameters for the same commit, on the evidence gathered so far."""
+        pinned = {"model": f"{self.model}@{self.commit}"} if self.commit else {}
+        return self.parameters | ({"fresh": False} | pinned if self.kind == "triage" else {})
 
     def updated(self, **fields: Any) -> Self:
         return self.model_copy(update=fields)

@@ -2,9 +2,11 @@
 
 import json
 import re
-from pathlib import PurePosixPath
+import shlex
+from pathlib import Path, PurePosixPath
 
 from dropgate.engine.candidate import Candidate
+from dropgate.engine.flags import Flags
 from dropgate.engine.log import BootFigures
 from dropgate.registry.outcome import FILE_NAME, Outcome
 
@@ -26,6 +28,10 @@ def tags(outcome: Outcome) -> dict[str, str]:
             "slot": outcome.slot,
             "model": outcome.model,
             "promoted": str(outcome.promoted).lower(),
+            "kind": outcome.kind,
+            "host": outcome.host,
+            "accepted": outcome.accepted,
+            "reference": outcome.reference,
             "evidence": outcome.evidence,
             "baseline_evidence": outcome.baseline_evidence,
         }
@@ -63,9 +69,18 @@ def documents(outcome: Outcome) -> dict[str, str]:
 
 def version_tags(outcome: Outcome, candidate: Candidate) -> dict[str, str]:
     identity = {"model": candidate.model, "commit": candidate.commit, "digest": candidate.digest}
-    context = {"dropgate_format": candidate.format, "engine": candidate.engine, "previous": outcome.incumbent_version}
+    context = {"dropgate_format": candidate.format, "engine": candidate.engine, "run_id": outcome.run_id}
+    context |= {"site_engine": outcome.site_engine, "previous": outcome.incumbent_version or "none"}
     scores = json.dumps({task.identity: task.score for task in outcome.tasks[:40]})  # A tag holds 5,000 characters.
     return _texts(identity | _settings(candidate) | context | {"scores": scores, "kernel_path": outcome.kernel_path})
+
+
+def serve_command(outcome: Outcome, candidate: Candidate, folder: Path | None, **listening: object) -> str:
+    """For a team's own serving. `folder` holds weights that are not on the hub."""
+    own = Flags.of(served_model_name=outcome.slot, trust_remote_code=candidate.trust_remote_code, **listening)
+    own |= Flags.of(revision=None if folder else candidate.commit)
+    flags = outcome.serving_flags | candidate.flags | own
+    return shlex.join(["vllm", "serve", str(folder or candidate.model), *flags.argv(None)])
 
 
 def description(outcome: Outcome) -> str:

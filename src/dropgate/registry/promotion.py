@@ -1,40 +1,81 @@
 """Moving a slot's alias."""
 
 import getpass
+import time
 
-from filelock import FileLock
-
-from dropgate import paths
+from dropgate.config.site import load_site
+from dropgate.errors import InputError
 from dropgate.findings import Staged, Verdict, warn
+from dropgate.fleet.turns import turn
+from dropgate.registry import weights
 from dropgate.registry.outcome import Outcome
 from dropgate.registry.store import Registry
+from dropgate.registry.version import Move, Version
 
 
-def promote(registry: Registry, outcome: Outcome) -> Staged[None]:
+def promote(registry: Registry, outcome: Outcome, *, accept: str = "", by: str | None = None) -> Staged[None]:
     """Only a delivered pass on every item, and only over the incumbent that it was judged against."""
     candidate, slot = outcome.candidate, outcome.slot
-    whole = bool(outcome.tasks) and all(task.items_used == task.items for task in outcome.tasks)
-    if outcome.verdict is not Verdict.PASS or outcome.run_id is None or candidate is None or not whole:
+    accepted = outcome.verdict is Verdict.INCONCLUSIVE and bool(accept.strip())
+    good = (outcome.verdict is Verdict.PASS or accepted) and outcome.whole and not outcome.barred
+    if not good or outcome.run_id is None or candidate is None:
         raise ValueError("only a recorded pass on the whole suite can be promoted")
-    # An alias has no compare-and-swap.
-    with FileLock(paths.home() / "promotion.lock"):
-        incumbent = registry.incumbent(slot)
-        if incumbent and incumbent.candidate_id == candidate.id:
-            step = f"Nothing to do: it is version {incumbent.version} of {slot}, which is in production."
-            return Staged(None, "already in production", record={"version": incumbent.version, "next_step": step})
-        if (incumbent.version if incumbent else None) != outcome.incumbent_version:
-            step = "Run the same command again: it reuses the evidence and judges it against the new incumbent."
-            moved = warn("incumbent-changed", f"The incumbent of {slot} changed during this run.", step)
-            return Staged(None, "not promoted", (moved,), {"next_step": step})
-        version = registry.register(outcome, candidate)
-        registry.point_alias(slot, version, f"by {_user()} on {outcome.host}: run {outcome.run_id} passed")
+    if refusal := _refusal(registry.incumbent(slot), outcome, candidate.id):
+        return refusal
+    weights_run = weights.publish(registry, outcome, candidate)  # It may take long, so it is not done in the turn.
+    with turn(slot):
+        if refusal := _refusal(registry.incumbent(slot), outcome, candidate.id):
+            return refusal
+        version = registry.register(outcome, candidate, weights_run)
+        why = f"was inconclusive, and was accepted: {accept}" if accepted else "passed"
+        registry.point_alias(slot, _move(version.version, outcome.incumbent_version, f"Run {outcome.run_id} {why}", by))
     step = f"It is now in production: models:/{slot}@production is version {version.version}."
-    record = {"promoted": True, "version": version.version, "next_step": step}
-    return Staged(None, f"version {version.version} of {slot}", record=record)
+    record = {"promoted": True, "version": version.version, "next_step": step, "accepted": accept * accepted}
+    return Staged(None, f"version {version.version} of {slot}", record=record | {"stage": "promote"})
 
 
-def _user() -> str:
+def roll_back(registry: Registry, slot: str, reason: str, to: int | None = None) -> tuple[Move, Version]:
+    """To the version that the incumbent replaced, so a second rollback goes further back."""
+    check_may_move()
+    with turn(slot, urgent=True):
+        incumbent = registry.held(slot)
+        served = {
+            each.version: each for each in registry.versions(slot) if each.moves and each.version != incumbent.version
+        }
+        if (version := served.get(to or incumbent.previous or 0)) is None:
+            wanted = f"no version {to}" if to else f"no version before {incumbent.version}"
+            fix = f"Pass --to with one of: {', '.join(map(str, sorted(served)))}." if served else ""
+            raise InputError(f"Slot {slot} has {wanted} to go back to.", fix)
+        move = _move(version.version, incumbent.version, f"Rolled back: {reason}" if reason else "Rolled back", None)
+        registry.point_alias(slot, move)
+    return move, version
+
+
+def check_may_move() -> None:
+    name, host = load_site().this_host()
+    if host.role == "sandbox":
+        raise InputError(f"{name} is a sandbox, which cannot change production.")
+
+
+def user() -> str:
     try:
-        return getpass.getuser()
+        name = getpass.getuser()
     except (KeyError, OSError):
-        return "an unnamed user"
+        name = "an unnamed user"
+    return f"{name} on {load_site().this_host()[0]}"
+
+
+def _refusal(incumbent: Version | None, outcome: Outcome, candidate_id: str) -> Staged[None] | None:
+    if incumbent and incumbent.candidate_id == candidate_id:
+        step = f"Nothing to do: it is version {incumbent.version} of {outcome.slot}, which is in production."
+        record = {"version": incumbent.version, "next_step": step, "overtaken": False}
+        return Staged(None, "already in production", record=record)
+    if (incumbent.version if incumbent else None) != outcome.incumbent_version:
+        step = "It is judged again, against the new incumbent."
+        moved = warn("incumbent-changed", f"The incumbent of {outcome.slot} changed during this run.", step)
+        return Staged(None, "not promoted", (moved,), {"next_step": step, "overtaken": True})
+    return None
+
+
+def _move(version: int, replaced: int | None, why: str, by: str | None) -> Move:
+    return Move(version=version, replaced=replaced, by=by or user(), at_s=time.time(), why=why[:2000])

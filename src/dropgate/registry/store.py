@@ -1,22 +1,21 @@
 """The one module that speaks to MLflow."""
 
-import json
 import os
 import re
 import tempfile
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 import mlflow
 from filelock import FileLock
 from mlflow.entities import Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
-from pydantic import Field
 
 from dropgate import paths
+from dropgate.config.site import load_site
 from dropgate.engine.candidate import Candidate
 from dropgate.errors import InputError, TransientError
 from dropgate.findings import Verdict
@@ -24,19 +23,14 @@ from dropgate.registry import outcome as outcome_file
 from dropgate.registry import presentation
 from dropgate.registry.location import has_own_server, tracking_uri, ui_address
 from dropgate.registry.outcome import Outcome
+from dropgate.registry.version import MOVE_TAG, SERVING_TAG, Move, Version
 from dropgate.values import Frozen
 
 EXPERIMENT = "dropgate"
+SANDBOX = "dropgate-sandbox"
+STATE = "dropgate-state"
+WEIGHTS = "weights"
 ALIAS = "production"
-
-
-class Version(Frozen):
-    version: int
-    model: str
-    run_id: str
-    candidate_id: str
-    kernel_path: str | None = Field(default=None, exclude=True)
-    scores: dict[str, float] = Field(default_factory=dict, exclude=True)
 
 
 class RunSummary(Frozen):
@@ -60,21 +54,36 @@ class Registry:
             return mlflow.MlflowClient(uri, os.environ.get("MLFLOW_REGISTRY_URI") or uri)
 
     @cached_property
+    def _in_sandbox(self) -> bool:
+        return load_site().this_host()[1].role == "sandbox"
+
+    @cached_property
     def _experiment(self) -> str:
-        if (found := self._client.get_experiment_by_name(EXPERIMENT)) is None:
+        return self._experiment_named(SANDBOX if self._in_sandbox else EXPERIMENT)
+
+    def _experiment_named(self, name: str) -> str:
+        if (found := self._client.get_experiment_by_name(name)) is None:
             # A server chooses where artifacts go. Left alone, a local store would use the working directory.
             location = None if has_own_server() else paths.home("artifacts").as_uri()
             with _unless("RESOURCE_ALREADY_EXISTS"):
-                self._client.create_experiment(EXPERIMENT, artifact_location=location)
-            found = self._client.get_experiment_by_name(EXPERIMENT)
+                self._client.create_experiment(name, artifact_location=location)
+            found = self._client.get_experiment_by_name(name)
         if found is None or found.lifecycle_stage != "active":
-            raise InputError(f"MLflow's experiment {EXPERIMENT} is deleted.", "Restore it: mlflow experiments restore")
+            raise InputError(f"MLflow's experiment {name} is deleted.", "Restore it: mlflow experiments restore")
         return str(found.experiment_id)
+
+    def is_official(self, run_id: str) -> bool:
+        """A sandbox can write whatever it likes into its own experiment."""
+        with _reaching():
+            return bool(self._client.get_run(run_id).info.experiment_id == self._experiment_named(EXPERIMENT))
 
     def open_run(self, outcome: Outcome) -> Outcome:
         with _reaching():
             run = self._client.create_run(self._experiment, int(outcome.started_s * 1000), run_name=outcome.model)
-        return outcome.updated(run_id=run.info.run_id, url=self._url(run.info.run_id))
+        run_id = run.info.run_id
+        return outcome.updated(
+            run_id=run_id, url=self._url(run_id), next_step=outcome.next_step.replace("{run}", run_id)
+        )
 
     def has_run(self, run_id: str) -> bool:
         with _reaching(), _unless("RESOURCE_DOES_NOT_EXIST"):
@@ -126,7 +135,9 @@ class Registry:
         """Newest first."""
         clauses = ["tags.verdict LIKE '%'", *(f"tags.{name} = '{value}'" for name, value in tags.items())]
         with _reaching():
-            runs = self._client.search_runs([self._experiment], " AND ".join(clauses), max_results=most)
+            official = self._client.get_experiment_by_name(EXPERIMENT) if self._in_sandbox else None
+            searched = [self._experiment, *([official.experiment_id] if official else [])]
+            runs = self._client.search_runs(searched, " AND ".join(clauses), max_results=most)
         return [_summary(run) for run in runs]
 
     def parent_run(self, key: str, name: str) -> tuple[str, str]:
@@ -153,7 +164,7 @@ class Registry:
     def versions(self, slot: str) -> list[Version]:
         with _reaching():
             found = self._client.search_model_versions(f"name = '{slot}'")
-        return [_version(each.version, each.run_id, each.tags) for each in found if "candidate_id" in each.tags]
+        return [Version.from_tags(each.version, each.tags) for each in found if "candidate_id" in each.tags]
 
     def slots(self) -> list[str]:
         with _reaching():
@@ -169,40 +180,90 @@ class Registry:
                         f"Version {number} of the registered model {slot} was not made by dropgate.",
                         "Give the slot another name, or remove that alias.",
                     )
-                return _version(found.version, found.run_id, found.tags)
+                return Version.from_tags(found.version, found.tags)
         return None
+
+    def held(self, slot: str) -> Version:
+        if (version := self.incumbent(slot)) is None:
+            raise InputError(f"Slot {slot} has nothing in production.", "Triage or adopt a model first.")
+        return version
 
     def scores(self, slot: str) -> dict[int, dict[str, float]]:
         """What each version scored when it was made, by task."""
         return {version.version: version.scores for version in self.versions(slot)}
 
-    def register(self, outcome: Outcome, candidate: Candidate) -> Version:
-        """The slot's version of this candidate, which is made only if there is none."""
+    def register(self, outcome: Outcome, candidate: Candidate, weights_run: str | None) -> Version:
+        """The slot's version of this candidate. One that exists already takes this run as its record."""
+        slot, tags = (
+            outcome.slot,
+            presentation.version_tags(outcome, candidate) | {"weights_run": weights_run or "none"},
+        )
         with _reaching():
             with _unless("RESOURCE_ALREADY_EXISTS"):
-                self._client.create_registered_model(outcome.slot, tags={"dropgate_format": "1"})
-            query = f"name = '{outcome.slot}' AND tags.candidate_id = '{candidate.id}'"
-            found = next(iter(self._client.search_model_versions(query, max_results=1)), None)
-            if found is None:
-                found = self._client.create_model_version(
-                    outcome.slot,
-                    source=f"{self._client.get_run(str(outcome.run_id)).info.artifact_uri}/candidate",
-                    run_id=outcome.run_id,
-                    tags=presentation.version_tags(outcome, candidate),
-                    description=outcome.reason,
-                    await_creation_for=0,
-                )
-        return _version(found.version, found.run_id, found.tags)
+                self._client.create_registered_model(slot, tags={"dropgate_format": "1"})
+            query = f"name = '{slot}' AND tags.candidate_id = '{candidate.id}'"
+            if found := next(iter(self._client.search_model_versions(query, max_results=1)), None):
+                for name, value in tags.items():
+                    self._client.set_model_version_tag(slot, found.version, name, value)
+            else:
+                source = f"{self._client.get_run(str(outcome.run_id)).info.artifact_uri}/candidate"
+                found = self._client.create_model_version(slot, source, outcome.run_id, tags, await_creation_for=0)
+            self._client.update_model_version(slot, found.version, outcome.reason)
+        return Version.from_tags(found.version, tags)
 
-    def point_alias(self, slot: str, version: Version, why: str) -> None:
+    def point_alias(self, slot: str, move: Move) -> None:
+        """The record comes first, so that no move lacks one."""
         with _reaching():
-            self._client.set_model_version_tag(slot, str(version.version), f"promoted_{int(time.time())}", why)
-            self._client.set_registered_model_alias(slot, ALIAS, str(version.version))
+            self._client.set_model_version_tag(
+                slot, str(move.version), f"{MOVE_TAG}{move.at_s:.6f}", move.model_dump_json()
+            )
+            self._client.set_registered_model_alias(slot, ALIAS, str(move.version))
 
+    def note_serving(self, slot: str, version: int, host: str, state: str) -> None:
+        with _reaching():
+            self._client.set_model_version_tag(slot, str(version), f"{SERVING_TAG}{host}", state[:2000])
 
-def _version(number: str, run_id: str | None, tags: Mapping[str, str]) -> Version:
-    named = {name: tags[name] for name in ("model", "candidate_id", "kernel_path") if name in tags}
-    return Version(version=int(number), run_id=str(run_id), scores=json.loads(tags.get("scores", "{}")), **named)
+    def log_weights(self, run_id: str, files: Mapping[str, Path]) -> None:
+        with _reaching():
+            for name, path in files.items():
+                self._client.log_artifact(run_id, str(path), str(Path(WEIGHTS, name).parent))
+
+    def local_weights(self, run_id: str) -> Path | None:
+        """Where the artifact store is a folder of this host's, they need no copy."""
+        with _reaching():
+            address = urlsplit(self._client.get_run(run_id).info.artifact_uri)
+        return Path(unquote(address.path), WEIGHTS) if address.scheme in ("", "file") else None
+
+    def download_weights(self, run_id: str, folder: Path) -> Path:
+        with _reaching():
+            return Path(self._client.download_artifacts(run_id, WEIGHTS, str(folder)))
+
+    def state(self, name: str) -> str | None:
+        """A document that hosts share. Each is the artifact of a run of its own, apart from the verdicts."""
+        if (run_id := self._state_run(name)) is None:
+            return None
+        with self.artifact(run_id, "state.json") as path:
+            return path.read_text(encoding="utf-8") if path else None
+
+    def keep_state(self, name: str, text: str) -> None:
+        with _reaching():
+            run_id = (
+                self._state_run(name)
+                or self._client.create_run(self._experiment_named(STATE), run_name=name).info.run_id
+            )
+            self._client.log_text(run_id, text, "state.json")
+            self._client.set_terminated(run_id)
+
+    def drop_state(self, name: str) -> None:
+        with _reaching():
+            if run_id := self._state_run(name):
+                self._client.log_text(run_id, "", "state.json")
+                self._client.delete_run(run_id)
+
+    def _state_run(self, name: str) -> str | None:
+        with _reaching():
+            found = self._client.search_runs([self._experiment_named(STATE)], f"run_name = '{name}'", max_results=1)
+        return found[0].info.run_id if found else None
 
 
 def _summary(run: Run) -> RunSummary:

@@ -1,0 +1,84 @@
+"""`dropgate init`, `deploy`, `worker` and `watch`."""
+
+import time
+from contextlib import suppress
+from typing import Annotated
+
+import typer
+
+from dropgate import paths
+from dropgate.cli.options import AsJson, Verbose, seconds
+from dropgate.cli.terminal import command, plain
+from dropgate.cli.views import table
+from dropgate.errors import InputError
+from dropgate.findings import Verdict
+
+
+def init(
+    slot: Annotated[str, typer.Option(help="The name of the first slot.")] = "chat",
+    force: Annotated[bool, typer.Option("--force", help="Replace the site file, keeping a copy.")] = False,
+    as_json: AsJson = False,
+    verbose: Verbose = False,
+) -> None:
+    """Write a commented site file from what is on this machine."""
+    with command(as_json=as_json, verbose=verbose) as terminal:
+        from dropgate.config.site import site_path
+        from dropgate.hardware.survey import first_site
+
+        path, text = site_path(), first_site(slot)
+        if path.exists():
+            if not force:
+                raise InputError(f"{path} exists already.", "Edit it, or pass --force.")
+            path.rename(copy := path.with_name(f"{path.name}.{time.time_ns()}.old"))
+            terminal.say(f"The old file is now {copy}.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        paths.write_atomically(path, text)
+        steps = f"Wrote {path}. Edit it, then run `dropgate doctor` and `dropgate adopt MODEL --slot {slot}`."
+        terminal.answer({"path": str(path)}, plain(steps))
+
+
+def deploy(as_json: AsJson = False, verbose: Verbose = False) -> None:
+    """Register the flows, their schedules and the work pool with the Prefect server."""
+    with command(as_json=as_json, verbose=verbose) as terminal:
+        from dropgate.config.site import load_site
+        from dropgate.fleet import deploying
+
+        deployed = deploying.deploy(load_site())
+        listing = table(("flow", "queue", "schedule"), [(d.flow, d.queue, ", ".join(d.schedules)) for d in deployed])
+        data = {"deployments": [each.model_dump() for each in deployed]}
+        terminal.answer(data, listing, plain("\nNext: run `dropgate worker` on each host."))
+
+
+def worker() -> None:
+    """Take work from the Prefect server, for as long as this runs."""
+    with command(verbose=True), suppress(KeyboardInterrupt):
+        from dropgate.config.site import load_site
+        from dropgate.fleet.worker import work
+
+        work(load_site())
+
+
+def watch(
+    every: Annotated[str | None, typer.Option(metavar="DURATION", help="Keep polling, such as every 10m.")] = None,
+    as_json: AsJson = False,
+    verbose: Verbose = False,
+) -> None:
+    """Poll the hub for the site's watches, and triage each new checkpoint once."""
+    with command(as_json=as_json, verbose=verbose) as terminal:
+        from dropgate.config.site import load_site, site_path
+
+        pause_s = seconds("--every", every)
+        if not load_site().watches:
+            raise InputError(f"{site_path()} has no watches.", "Add one, such as watches: [{models: Qwen/Qwen3*}]")
+        from dropgate.pipeline.orchestrator import run_flow
+
+        outcome = run_flow("watch")
+        while pause_s:
+            for seen in outcome.results:
+                terminal.say(f"{seen.model}: {seen.state}. {seen.detail}")
+            time.sleep(pause_s)
+            outcome = run_flow("watch")
+        rows = [(seen.model, seen.state, seen.detail) for seen in outcome.results]
+        postponed = any(seen.state == "postponed" for seen in outcome.results)
+        shown = table(("model", "state", ""), rows) if rows else plain("Nothing new.")
+        terminal.answer(outcome.model_dump(mode="json"), shown, code=Verdict.ERROR.exit_code if postponed else 0)

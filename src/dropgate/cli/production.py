@@ -1,0 +1,117 @@
+"""`dropgate promote`, `rollback` and `serve`."""
+
+import ipaddress
+import os
+import signal
+from typing import Annotated
+
+import typer
+
+from dropgate.cli.options import AsJson, RunId, Slot, Verbose
+from dropgate.cli.terminal import command, plain
+from dropgate.cli.views import outcome_view
+from dropgate.errors import InputError
+from dropgate.findings import Verdict
+from dropgate.processes import API_KEY
+
+
+def promote(
+    run: RunId,
+    accept: Annotated[
+        str | None, typer.Option(metavar="REASON", help="Take an inconclusive run. The reason goes on the record.")
+    ] = None,
+    as_json: AsJson = False,
+    verbose: Verbose = False,
+) -> None:
+    """Approve a run that passed, and make its candidate the slot's incumbent."""
+    with command(as_json=as_json, verbose=verbose) as terminal:
+        from dropgate.fleet.starting import start
+        from dropgate.pipeline.approval import approvable
+        from dropgate.registry.outcome import Outcome
+        from dropgate.registry.promotion import user
+        from dropgate.registry.store import Registry
+
+        approvable(Registry(), run, accept)  # Refused here, before Prefect is started.
+        parameters = {"run_id": run, "accept": accept, "by": user()}
+        outcome = Outcome.model_validate(start("promote", Outcome, parameters, here=True, detach=False))
+        shown = [plain(outcome.next_step)] if outcome.run_id == run else outcome_view(outcome)
+        code = 0 if outcome.version else outcome.verdict.exit_code or Verdict.INCONCLUSIVE.exit_code
+        terminal.answer(outcome.model_dump(mode="json"), *shown, code=code)
+
+
+def rollback(
+    slot: Slot,
+    reason: Annotated[str, typer.Option(help="Goes on the record.")] = "",
+    to: Annotated[int | None, typer.Option(min=1, help="Any version that has been in production.")] = None,
+    as_json: AsJson = False,
+    verbose: Verbose = False,
+) -> None:
+    """Put the version before the incumbent back in production."""
+    with command(as_json=as_json, verbose=verbose) as terminal:
+        from dropgate.config.site import load_site
+        from dropgate.registry.promotion import roll_back
+        from dropgate.registry.store import Registry
+
+        move, version = roll_back(Registry(), load_site().slot_name(slot), reason, to)
+        said = f"{slot} is back at version {version.version} ({version.model}, {version.engine}), from {move.replaced}."
+        terminal.answer({"slot": slot, "model": version.model, **move.model_dump()}, plain(said))
+
+
+def serve(
+    slot: Slot,
+    port: Annotated[int | None, typer.Option(min=1, max=65535, help="By default the slot's, or 8000.")] = None,
+    host: Annotated[str, typer.Option(help=f"Any address but loopback needs a key in {API_KEY}.")] = "127.0.0.1",
+    show: Annotated[bool, typer.Option("--print", help="Print the `vllm serve` command, and serve nothing.")] = False,
+    poll_s: Annotated[float, typer.Option("--poll", min=0.1, help="Seconds between looks at the alias.")] = 10,
+    as_json: AsJson = False,
+    verbose: Verbose = False,
+) -> None:
+    """Serve the slot's incumbent on the OpenAI API, and follow its alias."""
+    with command(as_json=as_json, verbose=verbose) as terminal:
+        from dropgate.pipeline.job import plan_brief
+
+        brief, key = plan_brief(slot), os.environ.get(API_KEY, "").strip()
+        port = port or brief.slot.port
+        if not (key or show or _is_loopback(host)):
+            raise InputError(f"Serving on {host} needs a key.", f"Set {API_KEY}.")
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")
+
+        from filelock import FileLock, Timeout
+
+        from dropgate.engine.bench import Bench
+        from dropgate.registry import weights
+        from dropgate.registry.presentation import serve_command
+        from dropgate.registry.store import Registry
+        from dropgate.serving.proxy import Proxy
+        from dropgate.serving.service import Service, folder_of
+
+        registry = Registry()
+        if show:
+            version = registry.held(slot)
+            candidate = registry.candidate(version)
+            folder = None if candidate.on_hub else weights.fetch(registry, version, candidate).folder
+            line = serve_command(registry.outcome(version.run_id), candidate, folder, host=host, port=port)
+            terminal.say(f"Version {version.version} was judged on {candidate.engine}.")
+            terminal.answer({"command": line, "version": version.version, "engine": version.engine}, plain(line))
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        local = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(host, f"[{host}]" if ":" in host else host)
+        try:
+            with (
+                FileLock(folder_of(slot) / "lock", blocking=False),
+                Bench(folder_of(slot), leases=False) as bench,
+                Proxy(host, port, key or None) as proxy,
+            ):
+                try:
+                    Service(brief, registry, proxy, bench, f"http://{local}:{port}").run(poll_s)
+                except KeyboardInterrupt:
+                    terminal.say("Letting requests finish.")
+                    proxy.drain()
+        except Timeout:
+            raise InputError(f"Slot {slot} is being served from this home already.") from None
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -1,0 +1,1 @@
+"""Several hosts as one: work queues, workers, watches and notifications."""

@@ -1,0 +1,25 @@
+"""How a worker starts a run: Prefect's own engine, in a process that does not outlive the worker."""
+
+import gc
+import logging
+import os
+import runpy
+import signal
+import threading
+import time
+
+from dropgate import progress
+from dropgate.processes import RARE_COLLECTION
+
+
+def _die_with(worker: int) -> None:
+    while os.getppid() == worker:
+        time.sleep(0.5)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    gc.set_threshold(RARE_COLLECTION)
+    threading.Thread(target=_die_with, args=(os.getppid(),), daemon=True).start()
+    progress.log.setLevel(logging.INFO)
+    runpy.run_module("prefect.engine", run_name="__main__")

@@ -1,0 +1,89 @@
+"""A candidate's very bytes on any host: from the hub, or through MLflow's artifact store."""
+
+import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+from dropgate import paths, progress
+from dropgate.checkpoint.metadata import Checkpoint, read_checkpoint, read_folder, resolve
+from dropgate.checkpoint.pull import pull
+from dropgate.checkpoint.scan import scan
+from dropgate.checkpoint.source import Reference
+from dropgate.conversion.shelf import folder_of
+from dropgate.engine.candidate import Candidate
+from dropgate.errors import InfrastructureError, InputError, TransientError
+from dropgate.registry.outcome import Outcome
+from dropgate.registry.store import Registry
+from dropgate.registry.version import Version
+
+
+def at_hand(registry: Registry, outcome: Outcome) -> bool:
+    candidate = outcome.candidate
+    if candidate is None or candidate.on_hub:
+        return True
+    return bool(_published(registry, outcome.slot, candidate) or own_copy(candidate))
+
+
+def publish(registry: Registry, outcome: Outcome, candidate: Candidate) -> str | None:
+    """The run that holds the weights. None for those that the hub holds."""
+    if candidate.on_hub:
+        return None
+    if run_id := _published(registry, outcome.slot, candidate):
+        return run_id
+    gone = InputError(f"The weights that were judged are no longer at {_origin(candidate)}.", "Triage them again.")
+    if (checkpoint := own_copy(candidate)) is None:
+        raise gone
+    progress.say("Publishing the weights to MLflow's artifact store.")
+    registry.log_weights(str(outcome.run_id), {name: checkpoint.folder / name for name in checkpoint.files})
+    if own_copy(candidate) is None:
+        raise gone
+    return outcome.run_id
+
+
+def own_copy(candidate: Candidate) -> Checkpoint | None:
+    """The folder that it was judged in, if that is on this host and unchanged."""
+    return None if candidate.on_hub else verified(_origin(candidate), candidate)
+
+
+def fetch(registry: Registry, version: Version, candidate: Candidate) -> Checkpoint:
+    """Never the folder that it was judged in, which its owner may change."""
+    if version.weights_run is None:
+        checkpoint = read_checkpoint(resolve(Reference(name=candidate.model, revision=candidate.commit)))
+        pull(checkpoint)
+        if scan(checkpoint).value != candidate.digest:
+            raise InfrastructureError(f"The files of {candidate.reference} are not those that were judged.")
+        return checkpoint
+    folder = registry.local_weights(version.weights_run) or paths.home("weights") / candidate.digest[:32]
+    with FileLock(paths.home("weights") / f"{candidate.digest[:32]}.lock"):
+        if not verified(folder, candidate) and folder.parent == paths.home("weights"):
+            progress.say(f"Fetching the weights of version {version.version} from MLflow.")
+            for leftover in (folder, *folder.parent.glob(f".{folder.name}-*")):
+                shutil.rmtree(leftover, ignore_errors=True)
+            with tempfile.TemporaryDirectory(prefix=f".{folder.name}-", dir=folder.parent) as scratch:
+                registry.download_weights(version.weights_run, Path(scratch)).rename(folder)
+        if found := verified(folder, candidate):
+            return found
+    raise TransientError(
+        f"The weights of version {version.version} in MLflow do not have the digest that was judged.",
+        f"Check the artifacts of run {version.weights_run}.",
+    )
+
+
+def verified(folder: Path, candidate: Candidate) -> Checkpoint | None:
+    with suppress(InputError):
+        if folder.is_dir() and (checkpoint := read_folder(folder)).whole and scan(checkpoint).value == candidate.digest:
+            return checkpoint
+    return None
+
+
+def _origin(candidate: Candidate) -> Path:
+    return folder_of(candidate.conversion.key) if candidate.conversion else Path(candidate.model)
+
+
+def _published(registry: Registry, slot: str, candidate: Candidate) -> str | None:
+    return next(
+        (v.weights_run for v in registry.versions(slot) if v.digest == candidate.digest and v.weights_run), None
+    )

@@ -1,0 +1,1 @@
+"""Serving what a slot's alias points at."""

@@ -1,0 +1,84 @@
+"""A version made ready to serve, and the probe that it must pass on production's own kernels."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from dropgate.config.site import Policy
+from dropgate.engine.bench import Bench
+from dropgate.engine.candidate import Candidate
+from dropgate.engine.client import Client
+from dropgate.engine.environment import check_runs_on, engine_python
+from dropgate.engine.probes import run_probes
+from dropgate.engine.subject import Subject
+from dropgate.errors import DropgateError, InfrastructureError
+from dropgate.evaluation import imprint
+from dropgate.evaluation.imprint import Imprint, at_full_context, by_part, replay
+from dropgate.findings import apply_waivers
+from dropgate.pipeline.inspection import inspection_of
+from dropgate.pipeline.job import Brief
+from dropgate.pipeline.placing import launch_of
+from dropgate.registry import weights
+from dropgate.registry.store import Registry
+from dropgate.registry.version import Version
+from dropgate.values import Frozen
+
+OTHER_CARD_KL = 0.05
+"""Wider than a rehearsal's limit, since the stored answers come from another card's kernels."""
+NOISE_FACTOR = 10
+
+
+class Release(Frozen):
+    """All that it takes to boot and probe a version with neither MLflow nor the hub."""
+
+    format: Literal[1] = 1
+    version: int
+    candidate: Candidate
+    folder: Path
+    imprint: Imprint | None
+
+
+def prepare_release(registry: Registry, version: Version, brief: Brief) -> Release:
+    candidate = registry.candidate(version)
+    check_runs_on(candidate.engine, on_cpu=brief.machine.card.is_cpu)
+    checkpoint = weights.fetch(registry, version, candidate)
+    engine_python(candidate.engine)
+    with registry.artifact(version.run_id, imprint.FILE_NAME) as path:
+        stored = Imprint.model_validate_json(path.read_bytes()) if path else None
+    return Release(version=version.version, candidate=candidate, folder=checkpoint.folder, imprint=stored)
+
+
+def bring_up(release: Release, brief: Brief, bench: Bench, *, probe: bool) -> str:
+    """Why it cannot be served, or nothing."""
+    candidate, slot, log = release.candidate, brief.slot, bench.folder / f"version-{release.version}.log"
+    try:
+        if (checkpoint := weights.verified(release.folder, candidate)) is None:
+            raise InfrastructureError(f"The files in {release.folder} are not those that were judged.")
+        launch = launch_of(candidate, checkpoint, replace(brief, engine=candidate.engine))
+        if log.exists():
+            log.replace(log.with_suffix(".old.log"))
+        if refusal := bench.boot(replace(launch, served_name=brief.slot_name), log.name):
+            return refusal.message
+        if not probe:
+            return ""
+        inspection = inspection_of(candidate, checkpoint)
+        subject = Subject(candidate, inspection.rendering, slot.needs, inspection.native, frozenset(slot.waive))
+        findings = apply_waivers(bench.use(lambda client: run_probes(client, subject)), slot.waive)
+        blocked = next((finding.message for finding in findings if finding.ends_run), "")
+        return blocked or bench.use(lambda client: _answers_as_stored(client, release, slot.policy))
+    except (DropgateError, OSError) as error:
+        return str(error)
+
+
+async def _answers_as_stored(client: Client, release: Release, policy: Policy) -> str:
+    stored = release.imprint
+    for part, drift in by_part(stored.samples, await replay(client, stored.samples)).items() if stored else ():
+        noise = stored.noise.get(part, 0) if stored else 0
+        if not drift.kl <= (limit := max(OTHER_CARD_KL, NOISE_FACTOR * noise, policy.max_drift_kl or 0)):
+            return f"Its answers ({part}) are a KL of {drift.kl:.3f} from those on the bench; the limit is {limit:.3f}."
+    if stored and stored.thorough:
+        return ""
+    samples = await at_full_context(client, release.candidate.context_tokens, 4)
+    finite = all(math.isfinite(max(place.values())) for sample in samples for place in sample.trace.logprobs)
+    return "" if finite else "At full context its log-probabilities are not numbers."

@@ -1,0 +1,130 @@
+"""Keeps the slot's incumbent up behind the proxy, and follows the alias."""
+
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal, NoReturn
+
+from dropgate import paths, progress
+from dropgate.engine.bench import Bench
+from dropgate.errors import DropgateError, InfrastructureError
+from dropgate.fleet.notifying import notify
+from dropgate.pipeline.job import Brief
+from dropgate.registry.store import Registry
+from dropgate.registry.version import Move
+from dropgate.serving.proxy import Proxy
+from dropgate.serving.release import Release, bring_up, prepare_release
+from dropgate.values import Frozen
+
+FIRST_LOOK_S = 15
+"""How long a start waits to hear of a newer version before it boots the last good one."""
+RESTART_PAUSE_S = 10
+MISSED_CHECKS = 12
+
+
+class Served(Frozen):
+    """The last good version on this host."""
+
+    format: Literal[1] = 1
+    url: str
+    release: Release
+
+
+def folder_of(slot: str) -> Path:
+    return paths.home("serving", slot)
+
+
+def last_served(slot: str) -> Served | None:
+    path = folder_of(slot) / "served.json"
+    return Served.model_validate_json(path.read_bytes()) if path.exists() else None
+
+
+class Service:
+    def __init__(self, brief: Brief, registry: Registry, proxy: Proxy, bench: Bench, url: str) -> None:
+        self._brief, self._registry, self._proxy, self._bench, self._url = brief, registry, proxy, bench, url
+        served = last_served(brief.slot_name)
+        self._good = served.release if served else None
+        self._wanted: Release | None = None
+        self._tried: Release | None = None
+        self._trouble: DropgateError | None = None
+        self._looked = threading.Event()
+
+    def run(self, poll_s: float) -> NoReturn:
+        """MLflow is asked and weights are fetched in another thread, so neither can delay a restart."""
+        threading.Thread(target=self._follow, args=(poll_s,), daemon=True).start()
+        self._looked.wait(FIRST_LOOK_S if self._good else None)
+        if self._good is None and self._wanted is None and self._trouble:
+            raise self._trouble
+        missed = MISSED_CHECKS
+        while True:
+            wanted = self._wanted
+            if wanted and wanted is not self._tried:
+                self._tried = wanted
+                if not (self._good and self._good.version == wanted.version and missed < MISSED_CHECKS):
+                    missed = 0 if self._swap(wanted) else MISSED_CHECKS
+            elif missed >= MISSED_CHECKS or not self._bench.running:
+                missed = 0 if self._restart() else MISSED_CHECKS
+            else:
+                time.sleep(1)
+                missed = 0 if self._bench.healthy else missed + 1
+
+    def _swap(self, release: Release) -> bool:
+        progress.say(f"Booting version {release.version}, {release.candidate.model}.")
+        self._proxy.drain()
+        if problem := bring_up(release, self._brief, self._bench, probe=True):
+            self._report(release, f"refused: {problem}")
+            subject = f"Version {release.version} of {self._brief.slot_name} is not being served"
+            if self._good is None:
+                raise InfrastructureError(f"{subject}. {problem}", f"The log is in {self._bench.folder}.")
+            body = f"{problem} Version {self._good.version} is served instead; roll the slot back."
+            progress.say(f"{subject}. {body}")
+            notify(self._brief.site.notify, subject, body, {"slot": self._brief.slot_name, "refused": release.version})
+            return False
+        if self._good and self._good.version != release.version:
+            self._report(self._good, "replaced")
+        self._good = release
+        paths.write_atomically(
+            self._bench.folder / "served.json", Served(url=self._url, release=release).model_dump_json()
+        )
+        self._admit(release)
+        return True
+
+    def _restart(self) -> bool:
+        if self._good is None:
+            raise InfrastructureError("There is no version to serve.")
+        progress.say(f"Starting the last good version, {self._good.version}.")
+        self._proxy.drain()
+        if problem := bring_up(self._good, self._brief, self._bench, probe=False):
+            progress.say(f"{problem} Trying again in {RESTART_PAUSE_S} s.")
+            time.sleep(RESTART_PAUSE_S)
+            return False
+        self._admit(self._good)
+        return True
+
+    def _admit(self, release: Release) -> None:
+        self._proxy.open(self._bench.endpoint, {"slot": self._brief.slot_name, "version": release.version})
+        progress.say(f"Serving version {release.version} as {self._brief.slot_name} at {self._url}/v1")
+        self._report(release, "serving")
+
+    def _report(self, release: Release, state: str) -> None:
+        def tell() -> None:
+            with suppress(DropgateError):
+                self._registry.note_serving(self._brief.slot_name, release.version, self._brief.machine.name, state)
+
+        threading.Thread(target=tell, daemon=True).start()
+
+    def _follow(self, poll_s: float) -> None:
+        seen: tuple[Move, ...] | None = None
+        while True:
+            try:
+                version = self._registry.held(self._brief.slot_name)
+                if version.moves != seen:  # So a refused version is tried again only when it is promoted again.
+                    self._wanted, seen = prepare_release(self._registry, version, self._brief), version.moves
+                self._trouble = None
+            except Exception as error:  # Whatever it is, the version that is up stays up.
+                if self._trouble is None and self._good:
+                    progress.say(f"Cannot follow the alias for now: {error}")
+                self._trouble = error if isinstance(error, DropgateError) else InfrastructureError(repr(error))
+            self._looked.set()
+            time.sleep(poll_s if self._trouble is None else 6 * poll_s)

@@ -1,0 +1,31 @@
+"""Outcomes made by hand, for what comes after a verdict."""
+
+import time
+
+from dropgate import Verdict
+from dropgate.engine.candidate import Candidate
+from dropgate.engine.environment import Engine
+from dropgate.engine.flags import Flags
+from dropgate.gate.task import TaskResult
+from dropgate.registry.outbox import Envelope
+from dropgate.registry.outcome import Outcome
+from dropgate.registry.store import Registry
+
+
+def passed(slot, model, **changes):
+    engine, flags = Engine(package="vllm", version="0.35.0"), Flags.of(max_model_len=4096)
+    return Outcome(
+        verdict=Verdict.PASS,
+        candidate=Candidate(model=model, commit="c" * 40, digest=model, engine=engine, flags=flags),
+        tasks=(TaskResult(name="t", items=9, items_used=9, margin=2, score=0.5, verdict=Verdict.PASS),),
+        started_s=time.time(),
+        **{"model": model, "slot": slot, "suite": "s", "engine": "e", "host": "h", "gpu": "g"},
+    ).updated(**changes)
+
+
+def delivered(outcome):
+    envelope = Envelope.new()
+    envelope.keep(outcome)
+    outcome = envelope.deliver(Registry())
+    envelope.discard()
+    return outcome

@@ -1,0 +1,128 @@
+"""From a commit on the hub to a served version, through two workers. Each test goes on from the one before."""
+
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import psutil
+import pytest
+
+from dropgate.processes import free_port
+from tests.support.command import codes, run, wait_for
+from tests.support.fleet import Fleet, fetched
+from tests.support.scripted import scripted_model
+
+pytestmark = pytest.mark.slow
+KEY, PORT = "a-key-for-the-tests", free_port()
+WATCH = {"models": "acme/*-chat", "promote": True}
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory):
+    with Fleet(tmp_path_factory.mktemp("fleet")) as fleet:
+        fleet.write_site(watches=[WATCH])
+        assert fleet.command("watch")["results"][0]["state"] == "started"
+        fleet.commit = fleet.hub.publish("acme/new-chat", scripted_model(fleet.folder / "new").folder)
+        fleet.write_site(watches=[WATCH], schedules={"watch": "* * * * *"})
+        fleet.deployed = fleet.command("deploy")["deployments"]
+        for host in ("one", "two"):
+            fleet.keep_running(host, "worker")
+        wait_for(fleet.incumbent)
+        fleet.write_site(slot={"policy": {"approval": True}})
+        fleet.command("deploy")
+        fleet.keep_running("prod", "serve", "chat", "--port", PORT, "--poll", "1", DROPGATE_API_KEY=KEY)
+        yield fleet
+
+
+def ask(**options):
+    client = openai.OpenAI(base_url=f"http://127.0.0.1:{PORT}/v1", api_key=KEY, max_retries=0)
+    return client.chat.completions.create(model="chat", messages=[{"role": "user", "content": "2 + 2?"}], **options)
+
+
+def wait_until_served(version):
+    wanted = {"slot": "chat", "version": int(version), "ready": True}
+    wait_for(lambda: fetched(f"http://127.0.0.1:{PORT}/dropgate", key=KEY) == wanted)
+
+
+def test_a_schedule_fires_and_a_new_commit_ends_as_a_promoted_version(fleet):
+    assert {each["flow"]: each["schedules"] for each in fleet.deployed}["sweep"] == ["0 2 * * 6"]
+    assert any(each["auto_scheduled"] and each["state_type"] == "COMPLETED" for each in fleet.flow_runs("watch"))
+    assert len(fleet.flow_runs("triage")) == 1
+    assert (fleet.incumbent().tags["model"], fleet.incumbent().tags["commit"]) == ("acme/new-chat", fleet.commit)
+    doctor = fleet.command("doctor")
+    assert not codes(doctor) & {"not-joined", "worker-absent", "service-down"}
+
+
+def test_it_answers_the_openai_client_and_only_with_the_key(fleet):
+    wait_until_served(1)
+    assert ask(temperature=0).choices[0].message.content.startswith("It is 4.")
+    assert "It is 4." in "".join(chunk.choices[0].delta.content or "" for chunk in ask(stream=True, temperature=0))
+    for path in ("v1/models", "metrics"):
+        url = f"http://127.0.0.1:{PORT}/{path}"
+        assert fetched(url, key=KEY) and not fetched(url) and not fetched(url, key="wrong")
+
+
+def test_of_two_promotions_that_race_the_second_is_judged_again(fleet):
+    fleet.hub.publish("acme/rival", scripted_model(fleet.folder / "rival", seed=1).folder)
+    local = scripted_model(fleet.folder / "local", seed=2)
+    with ThreadPoolExecutor() as pool:
+        waiting = list(pool.map(lambda model: fleet.command("triage", model), ("acme/rival", local)))
+        assert [(each["promoted"], each["incumbent_version"]) for each in waiting] == [(False, 1)] * 2
+        assert waiting[0]["next_step"].endswith(f"dropgate promote {waiting[0]['run_id']}")
+        assert "sandbox" in fleet.command("promote", waiting[0]["run_id"], code=2, host="lent")["error"]
+        # From two homes, so that only Prefect's slot stands between them.
+        raced = pool.map(
+            lambda each, host: fleet.command("promote", each["run_id"], host=host), waiting, ("two", "one")
+        )
+        first, second = sorted(raced, key=lambda outcome: outcome["version"])
+    assert [(each["version"], each["incumbent_version"]) for each in (first, second)] == [(2, 1), (3, 2)]
+    assert second["run_id"] not in [each["run_id"] for each in waiting]
+    assert fleet.incumbent().run_id == second["run_id"]
+
+
+def test_a_rollback_is_served_and_no_request_is_lost_to_the_swap(fleet):
+    (fleet.folder / "local").rename(fleet.folder / "gone")
+    wait_until_served(3)
+    with ThreadPoolExecutor() as pool:
+        long = pool.submit(ask, max_tokens=1500, extra_body={"ignore_eos": True})
+        assert fleet.command("rollback", "chat", "--reason", "a drill")["version"] == 2
+        while fetched(f"http://127.0.0.1:{PORT}/dropgate", key=KEY)["version"] != 2:
+            assert ask(temperature=0).choices[0].finish_reason == "stop"
+            time.sleep(0.2)
+        assert long.result().usage.completion_tokens == 1500
+    assert len(list((fleet.folder / "prod/weights").glob("*/model.safetensors"))) == 1
+    production = fleet.command("status")["slots"][0]["production"]
+    assert (production["moves"][-1]["why"], production["moves"][-1]["replaced"]) == ("Rolled back: a drill", 3)
+    assert production["serving"] == {"prod": "serving"}
+
+
+@pytest.mark.long
+def test_a_version_whose_answers_differ_in_production_is_not_served(fleet):
+    run_id = fleet.client.get_model_version("chat", "1").run_id
+    path = next((fleet.folder / "artifacts").rglob(f"{run_id}/artifacts/reference.json"))
+    stored = json.loads(path.read_text())
+    for sample in stored["samples"]:
+        sample["trace"]["logprobs"] = [{"7": -0.001, str(token): -9} for token in sample["trace"]["tokens"]]
+    path.write_text(json.dumps(stored))
+    fleet.command("rollback", "chat")
+    wait_for(lambda: fleet.incumbent().tags.get("serving_prod", "").startswith("refused: Its answers"))
+    wait_until_served(2)
+    assert ask().choices
+
+
+@pytest.mark.long
+def test_it_restarts_its_engine_and_itself_while_mlflow_is_down(fleet):
+    fleet.running["mlflow"].stop()
+    engine = next(
+        p
+        for p in psutil.Process().children(True)
+        if "--served-model-name" in p.cmdline()[3:] and "-S" not in p.cmdline()
+    )
+    engine.kill()
+    wait_for(lambda: not fetched(f"http://127.0.0.1:{PORT}/health"))
+    assert ask().choices
+    fleet.running["prod-serve"].stop()
+    fleet.keep_running("prod", "serve", "chat", "--port", PORT, DROPGATE_API_KEY=KEY)
+    wait_until_served(2)
+    assert "needs a key" in run("serve", "chat", "--host", "0.0.0.0", env=fleet.on("prod")).stderr

@@ -1,0 +1,70 @@
+"""A lost worker and production's window, with both servers on PostgreSQL."""
+
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+
+import psutil
+import pytest
+
+from tests.support.command import all_gone, descendants, wait_for
+from tests.support.fleet import Fleet, fetched, postgres
+from tests.support.scripted import scripted_model
+
+pytestmark = [pytest.mark.slow, pytest.mark.long]
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory):
+    with postgres() as database, Fleet(tmp_path_factory.mktemp("fleet"), database) as fleet:
+        fleet.write_site()
+        fleet.command("deploy")
+        fleet.hub.publish("acme/model", scripted_model(fleet.folder / "model").folder)
+        yield fleet
+
+
+def worker_with_an_engine():
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            is_worker = process.cmdline()[-1:] == ["worker"] and "-S" not in process.cmdline()
+            if is_worker and any("--served-model-name" in child.cmdline() for child in descendants(process.pid)):
+                return process
+    return None
+
+
+def test_a_killed_workers_run_is_finished_by_the_other(fleet):
+    for host in ("one", "two"):
+        fleet.keep_running(host, "worker")
+    with ThreadPoolExecutor() as pool:
+        asked = pool.submit(fleet.command, "triage", "acme/model")
+        worker = wait_for(worker_with_an_engine)
+        lost, family = worker.environ()["DROPGATE_HOST"], descendants(worker.pid)
+        os.kill(worker.pid, signal.SIGKILL)
+        assert wait_for(lambda: all_gone(family), 60)
+        outcome = asked.result()
+    assert ({outcome["host"], lost}, outcome["promoted"]) == ({"one", "two"}, True)
+    assert [(each["state_type"], each["run_count"]) for each in fleet.flow_runs("triage")] == [("COMPLETED", 2)]
+
+
+def test_a_run_that_reaches_the_windows_end_stops_and_resumes_in_the_next(fleet):
+    def set_window(opens_s, closes_s):
+        start, end = (f"{datetime.now(UTC) + timedelta(seconds=each):%H:%M:%S}" for each in (opens_s, closes_s))
+        fleet.write_site(hosts={"prod": {"role": "production", "window": f"{start}-{end} UTC"}})
+
+    set_window(-60, 25)
+    successor = fleet.command("triage", "acme/model", "--here", "--detach", "--vllm-arg=--seed=1", host="prod")[
+        "flow_run_id"
+    ]
+    stopped = fleet.command("status")["recent"][0]
+    assert (stopped["verdict"], "next window" in stopped["reason"]) == ("error", True)
+    queued = fetched(f"{fleet.prefect}/flow_runs/{successor}")
+    assert queued["work_queue_name"] == "host-prod"
+    assert datetime.fromisoformat(queued["next_scheduled_start_time"]).timestamp() > time.time() + 23 * 3600
+    set_window(-60, 3600)
+    fetched(f"{fleet.prefect}/flow_runs/{successor}/set_state", {"state": {"type": "SCHEDULED"}, "force": True})
+    fleet.keep_running("prod", "worker")
+    wait_for(lambda: fleet.incumbent().version == "2")
+    assert fleet.client.get_run(fleet.incumbent().run_id).data.tags["host"] == "prod"
