@@ -31,5 +31,13 @@ deployments:
       - {cron: "*/10 * * * *", timezone: UTC}
 
   - <<: *common
+    entrypoint: flows/rehearse.py:rehearse
+    work_pool: {<<: *pool, work_queue_name: bench}
+
+  - <<: *common
+    entrypoint: flows/loadtest.py:loadtest  # It hands itself to the slot's production host.
+    work_pool: {<<: *pool, work_queue_name: errands}
+
+  - <<: *common
     entrypoint: flows/promote.py:promote
     work_pool: {<<: *pool, work_queue_name: errands}

@@ -21,6 +21,7 @@ WATCH = {"models": "acme/*-chat", "promote": True}
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):
     with Fleet(tmp_path_factory.mktemp("fleet")) as fleet:
+        fleet.start()
         fleet.write_site(watches=[WATCH])
         assert fleet.command("watch")["results"][0]["state"] == "started"
         fleet.commit = fleet.hub.publish("acme/new-chat", scripted_model(fleet.folder / "new").folder)

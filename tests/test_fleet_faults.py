@@ -20,6 +20,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.long]
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):
     with postgres() as database, Fleet(tmp_path_factory.mktemp("fleet"), database) as fleet:
+        fleet.start()
         fleet.write_site()
         fleet.command("deploy")
         fleet.hub.publish("acme/model", scripted_model(fleet.folder / "model").folder)

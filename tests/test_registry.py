@@ -4,9 +4,9 @@ import pytest
 
 from dropgate import InputError, Verdict
 from dropgate.findings import block
+from dropgate.registry.markdown import run_description
 from dropgate.registry.outbox import Envelope, deliver_abandoned
 from dropgate.registry.outcome import Outcome
-from dropgate.registry.presentation import description
 from dropgate.registry.promotion import promote
 from dropgate.registry.store import Registry
 from tests.support.records import delivered, passed
@@ -68,7 +68,7 @@ def test_neither_a_torn_record_nor_a_lost_run_holds_up_the_outbox():
 
 def test_a_strangers_text_stays_text_in_the_description():
     outcome = passed("s", "a/b", findings=(block("x", "![x](http://e.example) <b>"),)).concluded(Verdict.FAIL)
-    assert r"\!\[x\](http\://e.example) \<b\>" in description(outcome)
+    assert "&#33;&#91;x&#93;(http&#58;//e.example) &#60;b&#62;" in run_description(outcome)
 
 
 def test_a_record_from_a_newer_dropgate_is_refused_clearly():

@@ -40,6 +40,12 @@ def redact(text: str) -> str:
     return re.sub(r"\bhf_[A-Za-z0-9]{30,}", "[token]", text)
 
 
+def as_plain_text(text: object) -> str:
+    """Strangers' text stays text: no escape sequences or changes of direction."""
+    unsafe = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+    return re.sub(unsafe, lambda match: ascii(match[0])[1:-1], redact(str(text)))
+
+
 class Finding(Frozen):
     code: str
     severity: Severity

@@ -61,7 +61,7 @@ class Fleet(ExitStack):
         self.prefect = f"http://127.0.0.1:{self.ports['prefect']}/api"
         self.mlflow = f"http://127.0.0.1:{self.ports['mlflow']}"
 
-    def __enter__(self):
+    def start(self):
         self.hub = self.enter_context(Hub())
         self.callback(self.hub.shutdown)
         stores = {"PREFECT_HOME": self.folder / "prefect", "PREFECT_UI_ENABLED": "false"}
@@ -69,13 +69,8 @@ class Fleet(ExitStack):
             stores["PREFECT_SERVER_DATABASE_CONNECTION_URL"] = f"postgresql+asyncpg://{self.database}/prefect"
         serve = [sys.executable, "-m", "prefect", "server", "start", "--host", "127.0.0.1", "--port"]
         self._spawn("prefect", [*serve, self.ports["prefect"]], stores)
-        try:
-            self.start_mlflow()
-            wait_for(lambda: fetched(f"{self.prefect}/health"), 300)
-        except BaseException:
-            self.close()
-            raise
-        return self
+        self.start_mlflow()
+        wait_for(lambda: fetched(f"{self.prefect}/health"), 300)
 
     def start_mlflow(self):
         store = (

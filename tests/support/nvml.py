@@ -13,7 +13,7 @@ def fake_cards(monkeypatch, name="NVIDIA H100 NVL", count=2, total_mib=95830, ca
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
         return 1
 
-    memory = SimpleNamespace(total=total_mib * MIB, reserved=496 * MIB, free=(total_mib - 500) * MIB)
+    memory = SimpleNamespace(total=total_mib * MIB, reserved=496 * MIB, free=(total_mib - 500) * MIB, used=4 * MIB)
     answers = {
         "nvmlInit": lambda: None,
         "nvmlShutdown": lambda: None,

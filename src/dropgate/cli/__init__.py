@@ -5,7 +5,7 @@ import os
 
 import typer
 
-from dropgate.cli import check, compare, doctor, fleet, planning, production, records, sweep, triage
+from dropgate.cli import check, compare, doctor, fleet, planning, production, records, sweep, triage, upgrades
 from dropgate.processes import NO_TELEMETRY, RARE_COLLECTION
 
 app = typer.Typer(
@@ -31,13 +31,16 @@ app.command(epilog="Example: dropgate adopt org/name --slot chat --vllm-arg=--ma
 app.command(epilog="Example: dropgate promote RUN --accept 'the lost items are mislabelled'")(production.promote)
 app.command(epilog="Example: dropgate rollback chat --reason 'tool calls time out'")(production.rollback)
 app.command(epilog="Example: dropgate serve chat --port 8000")(production.serve)
-app.command()(fleet.init)
-app.command()(fleet.deploy)
-app.command()(fleet.worker)
+app.command(epilog="Example: dropgate rehearse chat --vllm-version 0.36.0 --soak 48h")(upgrades.rehearse)
+app.command(epilog="Example: dropgate loadtest chat --concurrency 8 --concurrency 64")(upgrades.loadtest)
+app.command(epilog="Example: dropgate init --slot chat")(fleet.init)
+app.command(epilog="Example: PREFECT_API_URL=http://server:4200/api dropgate deploy")(fleet.deploy)
+app.command(epilog="Example: DROPGATE_HOST=bench-1 dropgate worker")(fleet.worker)
 app.command(epilog="Example: dropgate watch --every 10m")(fleet.watch)
-app.command()(doctor.doctor)
-app.command()(records.status)
-app.command()(records.ui)
+app.command(epilog="Example: dropgate doctor --json")(doctor.doctor)
+app.command(epilog="Example: dropgate status --recent 50")(records.status)
+app.command(epilog="Example: dropgate report RUN -o report.html")(records.report)
+app.command(epilog="Example: dropgate ui --port 5001 --no-browser")(records.ui)
 
 
 def main() -> None:

@@ -7,9 +7,10 @@ from typing import Annotated
 import typer
 
 from dropgate import paths
-from dropgate.cli.options import AsJson, Verbose, seconds
+from dropgate.cli.options import AsJson, Verbose
 from dropgate.cli.terminal import command, plain
 from dropgate.cli.views import table
+from dropgate.config.units import seconds_of
 from dropgate.errors import InputError
 from dropgate.findings import Verdict
 
@@ -67,7 +68,7 @@ def watch(
     with command(as_json=as_json, verbose=verbose) as terminal:
         from dropgate.config.site import load_site, site_path
 
-        pause_s = seconds("--every", every)
+        pause_s = seconds_of("--every", every)
         if not load_site().watches:
             raise InputError(f"{site_path()} has no watches.", "Add one, such as watches: [{models: Qwen/Qwen3*}]")
         from dropgate.pipeline.orchestrator import run_flow

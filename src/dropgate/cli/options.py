@@ -4,9 +4,6 @@ from typing import Annotated
 
 import typer
 
-from dropgate.config.units import parse_seconds
-from dropgate.errors import InputError
-
 Model = Annotated[str, typer.Argument(help="org/name, org/name@revision, a huggingface.co URL or a folder.")]
 SlotName = Annotated[str | None, typer.Option("--slot", help="The slot that it is for.")]
 VllmArgs = Annotated[list[str] | None, typer.Option("--vllm-arg", help="A flag for vLLM: --vllm-arg=--dtype=bfloat16.")]
@@ -17,10 +14,3 @@ Slot = Annotated[str, typer.Argument(help="A slot of the site; with no site file
 RunId = Annotated[str, typer.Argument(help="An MLflow run id, as `dropgate status` lists them.")]
 Here = Annotated[bool, typer.Option("--here", help="In a fleet, run it on this machine and not on a worker.")]
 Detach = Annotated[bool, typer.Option("--detach", help="In a fleet, queue it and do not wait.")]
-
-
-def seconds(flag: str, text: str | None) -> float:
-    try:
-        return 0 if text is None else parse_seconds(text)
-    except ValueError as error:
-        raise InputError(f"{flag}: {error}.") from None

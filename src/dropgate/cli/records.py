@@ -1,16 +1,17 @@
-"""`dropgate status` and `dropgate ui`."""
+"""`dropgate status`, `report` and `dropgate ui`."""
 
 import os
 import socket
 import sys
 import time
 import webbrowser
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from dropgate import paths
-from dropgate.cli.options import AsJson, Verbose
+from dropgate.cli.options import AsJson, RunId, Verbose
 from dropgate.cli.terminal import command, plain
 from dropgate.cli.views import table
 from dropgate.config.window import show_moment
@@ -54,6 +55,26 @@ def status(
             "",
             verdicts if runs else first,
         )
+
+
+def report(
+    run: RunId,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="By default report-RUN.html, here.")] = None,
+    as_json: AsJson = False,
+    verbose: Verbose = False,
+) -> None:
+    """Write a run's report as one self-contained HTML file."""
+    with command(as_json=as_json, verbose=verbose) as terminal:
+        from dropgate.registry.report import render
+        from dropgate.registry.store import Registry
+
+        registry = Registry()
+        page, path = render(registry.outcome(run), registry.flips(run)), output or Path(f"report-{run[:8]}.html")
+        try:
+            path.write_text(page, encoding="utf-8")
+        except OSError as error:
+            raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+        terminal.answer({"path": str(path.absolute())}, plain(path))
 
 
 def ui(

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import sys
 import time
 import traceback
@@ -17,7 +16,7 @@ from rich.text import Text
 
 from dropgate import progress
 from dropgate.errors import DropgateError, InputError
-from dropgate.findings import Verdict, redact
+from dropgate.findings import Verdict, as_plain_text, redact
 from dropgate.values import GIB
 
 PLAIN_UPDATE_S = 20
@@ -25,9 +24,8 @@ PLAIN_UPDATE_S = 20
 
 
 def plain(text: object, style: str = "") -> Text:
-    """Strangers' text stays text: no markup, escape sequences or changes of direction."""
-    unsafe = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
-    return Text(re.sub(unsafe, lambda match: ascii(match[0])[1:-1], redact(str(text))), style=style)
+    """With no markup."""
+    return Text(as_plain_text(text), style=style)
 
 
 def duration(seconds: float) -> str:

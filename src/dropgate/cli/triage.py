@@ -64,5 +64,5 @@ def judge(terminal: Terminal, flow: str, parameters: dict[str, Any], *, here: bo
     terminal.stage_began("starting Prefect")
     outcome = start(flow, Outcome, parameters, here=here, detach=detach)
     if isinstance(outcome, HandedOver):
-        terminal.answer(outcome.model_dump(mode="json"), plain(f"{outcome.message} Flow run {outcome.flow_run_id}."))
+        terminal.answer(outcome.model_dump(mode="json"), plain(outcome))
     terminal.answer(outcome.model_dump(mode="json"), *outcome_view(outcome), code=outcome.verdict.exit_code)

@@ -71,13 +71,41 @@ def tasks_view(tasks: Sequence["TaskResult"]) -> Iterator[RenderableType]:
 
 
 def outcome_view(outcome: "Outcome") -> list[RenderableType]:
-    shown = [*tasks_view(outcome.tasks), *_conversion_view(outcome), *findings_view(outcome.findings)]
+    shown = [
+        *tasks_view(outcome.tasks),
+        *_conversion_view(outcome),
+        *_rehearsal_view(outcome),
+        *findings_view(outcome.findings),
+    ]
     shown.append(verdict_line(outcome.verdict, outcome.reason))
     if outcome.next_step:
         shown.append(plain(f"Next: {outcome.next_step}"))
     if outcome.url:
-        shown.append(plain(f"MLflow: {outcome.url}" + ("" if has_own_server() else " (after `dropgate ui`)")))
+        shown.append(link_line(outcome.url))
     return shown
+
+
+def link_line(url: str | None) -> Text:
+    return plain(f"MLflow: {url}" + ("" if has_own_server() else " (after `dropgate ui`)"))
+
+
+def _rehearsal_view(outcome: "Outcome") -> Iterator[RenderableType]:
+    if parts := outcome.drift_parts:
+        rows = [
+            (
+                p.part,
+                p.tokens,
+                f"{p.top1_agreement:.1%}",
+                *(f"{v:.4f}" for v in (p.likelihood_lost, p.kl, p.noise_kl, p.threshold_kl)),
+            )
+            for p in parts
+        ]
+        yield table(("drift over", "tokens", "top-1", "nats lost", "KL", "noise", "threshold"), rows)
+        limit = min(part.threshold_kl for part in parts)
+        for each in (each for each in outcome.diverged if each.kl > limit):
+            yield plain(
+                f"  KL {each.kl:.3f} ({each.part}) after {each.after[-60:]!r}: {each.was!r}, now {each.now!r}", "dim"
+            )
 
 
 def _conversion_view(outcome: "Outcome") -> Iterator[RenderableType]:

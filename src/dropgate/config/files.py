@@ -66,7 +66,7 @@ def read_text(path: Path, *, limit_bytes: int = MAX_CONFIG_BYTES) -> str:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     if len(data) > limit_bytes:
-        raise InputError(f"{path} is larger than the limit of {limit_bytes // MIB} MiB.")
+        raise _too_large(path, limit_bytes)
     try:
         text = data.decode(_encoding(data))
     except UnicodeDecodeError as error:
@@ -76,9 +76,11 @@ def read_text(path: Path, *, limit_bytes: int = MAX_CONFIG_BYTES) -> str:
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
+def open_text(path: Path, *, limit_bytes: int | None = None) -> Iterator[TextIO]:
     """As `read_text`, for a file that is read a line at a time."""
     try:
+        if limit_bytes and path.stat().st_size > limit_bytes:
+            raise _too_large(path, limit_bytes)
         with path.open("rb") as start:
             encoding = _encoding(start.read(2))
         with path.open(encoding=encoding) as file:
@@ -87,6 +89,10 @@ def open_text(path: Path) -> Iterator[TextIO]:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text.", "Save the file as UTF-8.") from None
+
+
+def _too_large(path: Path, limit_bytes: int) -> InputError:
+    return InputError(f"{path} is larger than the limit of {limit_bytes // MIB:,} MiB.")
 
 
 def _encoding(start: bytes) -> str:

@@ -21,7 +21,7 @@ from dropgate.hardware.catalogue import Card, Catalogue
 NEVER_WAIVED = (
     *("remote-code", "pickle-weights", "no-weights", "adapter-only", "gguf-only", "no-config", "unreadable-file"),
     *("bad-config", "template-runaway", "template-error", "tokenizer-broken", "no-chat-template", "boot-failed"),
-    *("below-floor", "regression", "uncertain", "cut-while-reasoning", "no-gain", "kernel-path"),
+    *("below-floor", "regression", "uncertain", "cut-while-reasoning", "no-gain", "kernel-path", "drift"),
 )
 """Past these a run cannot go on, or they are the gate itself."""
 
@@ -54,6 +54,7 @@ def checked_name(value: str) -> str:
 FlagsField = Annotated[Flags, BeforeValidator(_flags)]
 Name = Annotated[str, AfterValidator(checked_name)]
 Lower = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 NearFile = Annotated[Path, AfterValidator(lambda path, info: _folder(info) / path.expanduser())]
 """A path, relative to the file that names it."""
 
@@ -68,6 +69,7 @@ class Host(Section):
     free: str | None = None
     """A shell command that stops whatever serves on the cards."""
     restore: str | None = None
+    price_per_hour: Positive | None = None
 
     @model_validator(mode="after")
     def _gives_back(self) -> Self:
@@ -131,7 +133,7 @@ class Policy(Section):
     sweep_promotes: bool = False
     approval: bool = False
     """A pass waits for `promote`."""
-    max_drift_kl: Annotated[float, Field(gt=0)] | None = None
+    max_drift_kl: Positive | None = None
     """Drift that is allowed, for a change that is lossy on purpose."""
 
 
@@ -140,6 +142,23 @@ class Fallback(Section):
 
     vllm_args: FlagsField = Flags()
     min_context: Count | None = None
+
+
+class Targets(Section):
+    concurrency: Count | None = None
+    ttft_p99_ms: Positive | None = None
+    itl_p99_ms: Positive | None = None
+    latency_p99_ms: Positive | None = None
+    tokens_per_s: Positive | None = None
+
+
+class Load(Section):
+    """For soaks and load tests."""
+
+    prompts: NearFile | None = None
+    max_tokens: Count = 256
+    concurrency: tuple[Count, ...] = Field(default=(1, 4, 16, 64), min_length=1)
+    targets: Targets = Targets()
 
 
 class Slot(Section):
@@ -152,6 +171,7 @@ class Slot(Section):
     sampling: SlotSampling = SlotSampling()
     suite: str = "smoke"
     port: Annotated[int, Field(ge=1, le=65535)] = 8000
+    load: Load = Load()
     policy: Policy = Policy()
     waive: dict[str, Annotated[str, Field(min_length=1)]] = Field(default_factory=dict)
 

@@ -6,6 +6,8 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
+from dropgate.errors import InputError
+
 _MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 
 
@@ -25,6 +27,14 @@ def parse_seconds(value: object) -> float:
     if text != "0" and not re.fullmatch(r"(\d{1,6}(\.\d+)? ?(s|sec|m|min|h|d) ?)+", text):
         raise ValueError(f"{value!r} is not a duration such as 90s, 10m or 48h")
     return sum(float(number) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[unit[0]] for number, unit in parts)
+
+
+def seconds_of(name: str, text: str | None) -> float:
+    """For a flag or a flow's parameter. One that is left out is zero."""
+    try:
+        return 0 if text is None else parse_seconds(text)
+    except ValueError as error:
+        raise InputError(f"{name}: {error}.") from None
 
 
 def _share(value: object) -> object:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from dropgate import paths
@@ -13,9 +14,11 @@ from dropgate.config.files import open_text
 from dropgate.config.site import CalibrationChoice
 from dropgate.errors import InputError, TransientError
 from dropgate.evaluation.own_items import json_lines
+from dropgate.values import GIB
 
 Conversation = list[dict[str, str]]
 FALLBACK = "dropgate's small built-in set"
+MAX_FILE_BYTES = 4 * GIB
 ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
 SHARED_WORDS = (4, 8)
 """A run of 8 words in common is an overlap. So is a whole turn of 4 to 7."""
@@ -31,7 +34,8 @@ class Calibration:
 
 
 def load_calibration(choice: CalibrationChoice, evaluated: Iterable[str]) -> Calibration:
-    name, pool = _from_hub(choice) if choice.dataset else _from_file(choice)
+    name = str(choice.dataset or choice.file or FALLBACK)
+    pool = _from_hub(choice) if choice.dataset else read_conversations(choice.file, choice.column)
     pool = random.Random(0).sample(pool, min(len(pool), 2 * choice.samples))
     tainted = _overlapping(pool, evaluated)
     clean = [conversation for index, conversation in enumerate(pool) if index not in tainted]
@@ -40,14 +44,13 @@ def load_calibration(choice: CalibrationChoice, evaluated: Iterable[str]) -> Cal
     return Calibration(name, clean[: choice.samples], choice.max_tokens, len(tainted))
 
 
-def _from_file(choice: CalibrationChoice) -> tuple[str, list[Conversation]]:
-    path = choice.file or paths.bundled("quant", "calibration.jsonl")
-    with open_text(path) as lines:
-        pool = [_conversation(row, choice.column, f"{path}, line {line}") for line, row in json_lines(path, lines)]
-    return (str(path) if choice.file else FALLBACK), pool
+def read_conversations(path: Path | None, column: str | None = None) -> list[Conversation]:
+    path = path or paths.bundled("quant", "calibration.jsonl")
+    with open_text(path, limit_bytes=MAX_FILE_BYTES) as lines:
+        return [_conversation(row, column, f"{path}, line {line}") for line, row in json_lines(path, lines)]
 
 
-def _from_hub(choice: CalibrationChoice) -> tuple[str, list[Conversation]]:
+def _from_hub(choice: CalibrationChoice) -> list[Conversation]:
     import datasets
 
     try:
@@ -57,9 +60,7 @@ def _from_hub(choice: CalibrationChoice) -> tuple[str, list[Conversation]]:
         raise InputError(f"The calibration data set {choice.dataset} cannot be used: {error}") from error
     except OSError as error:
         raise TransientError(f"The calibration data set {choice.dataset} could not be fetched: {error}") from error
-    return str(choice.dataset), [
-        _conversation(row, choice.column, f"{choice.dataset}, row {n}") for n, row in enumerate(rows)
-    ]
+    return [_conversation(row, choice.column, f"{choice.dataset}, row {n}") for n, row in enumerate(rows)]
 
 
 def _conversation(row: Mapping[str, Any], column: str | None, where: str) -> Conversation:

@@ -9,15 +9,17 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from dropgate import progress
-from dropgate.engine.client import Client, Endpoint
+from dropgate.engine.client import ATTEMPTS, Client, Endpoint
 from dropgate.engine.lease import DEFAULT_SHARE, lease
 from dropgate.engine.log import BootFigures, RootCause
 from dropgate.engine.server import Launch, Server
 from dropgate.errors import EngineLostError, InfrastructureError, InputError, RequestRefusedError, TransientError
 from dropgate.findings import Finding, block
+from dropgate.hardware.health import Health, Monitor
 from dropgate.hardware.machine import Machine
 
 T = TypeVar("T")
+DYING_S = 10
 
 
 class Bench:
@@ -27,6 +29,7 @@ class Bench:
         self._leases = ExitStack()
         self._needs_lease = leases
         self._closes_s = math.inf
+        self._monitor = Monitor("")
         self._server: Server | None = None
         self._running: tuple[Launch, str] | None = None
         self.figures = BootFigures()
@@ -56,6 +59,14 @@ class Bench:
         return self._server is not None and self._server.alive
 
     @property
+    def resident_bytes(self) -> int:
+        return self._server.resident_bytes if self._server else 0
+
+    @property
+    def health(self) -> Health | None:
+        return self._monitor.health
+
+    @property
     def window_closed(self) -> bool:
         """Its engine and converter have then been stopped, whatever they were doing."""
         return time.time() >= self._closes_s
@@ -76,9 +87,6 @@ class Bench:
 
     def use(self, work: Callable[[Client], Awaitable[T]]) -> T:
         """Runs `work` against the engine. If the engine dies or hangs it is restarted once, and `work` runs again."""
-        if self._server is None or self._running is None:
-            raise InfrastructureError("No engine is running.")
-        launch, log_name = self._running
         try:
             return asyncio.run(_with_client(self.endpoint, work))
         except (EngineLostError, RequestRefusedError) as error:
@@ -86,13 +94,30 @@ class Bench:
                 raise
             self._check_window()
             progress.say(f"{error} Restarting the engine, once.")
-        if finding := self.boot(launch, log_name):
-            raise InfrastructureError(f"The engine did not come back. {finding.message}")
+        self.restart()
         try:
             return asyncio.run(_with_client(self.endpoint, work))
         except EngineLostError as error:
-            cause = "" if self._server.alive else f" The log says: {self._server.cause_of_death().text}"
-            raise EngineLostError(f"{error} It had been restarted once already.{cause}", f"See {log_name}.") from error
+            said = f" The log says: {cause.text}" if (cause := self.cause_of_death()) else ""
+            raise EngineLostError(f"{error} It had been restarted once already.{said}", "See its log.") from error
+
+    def attempt(self, work: Callable[[Client], Awaitable[T]]) -> T:
+        """As `use`, but nothing is tried twice, so every failure is seen."""
+        return asyncio.run(_with_client(self.endpoint, work, attempts=1))
+
+    def restart(self) -> None:
+        if self._running is None:
+            raise InfrastructureError("No engine is running.")
+        if finding := self.boot(*self._running):
+            raise InfrastructureError(f"The engine did not come back. {finding.message}")
+
+    def cause_of_death(self, *, suspect: bool = False) -> RootCause | None:
+        """None while it lives. A front end outlasts its engine by some seconds, which a `suspect` one is given."""
+        deadline = time.monotonic() + DYING_S * suspect
+        while self.healthy and time.monotonic() < deadline:
+            time.sleep(0.5)
+        self._check_window()
+        return None if self._server is None or self.healthy else self._server.cause_of_death()
 
     def stop(self) -> None:
         if self._server:
@@ -103,14 +128,15 @@ class Bench:
         if self._needs_lease:
             self._closes_s = self._leases.enter_context(lease(machine, free_share)) or math.inf
             self._needs_lease = False
+            self._monitor = self._leases.enter_context(Monitor(machine.visible))
 
     def _check_window(self) -> None:
         if self.window_closed:
             raise InfrastructureError("The host's window has closed.")
 
 
-async def _with_client(endpoint: Endpoint, work: Callable[[Client], Awaitable[T]]) -> T:
-    async with Client(endpoint) as client:
+async def _with_client(endpoint: Endpoint, work: Callable[[Client], Awaitable[T]], attempts: int = ATTEMPTS) -> T:
+    async with Client(endpoint, attempts) as client:
         return await work(client)
 
 

@@ -62,8 +62,8 @@ def _worth_retrying(error: BaseException) -> bool:
 
 
 class Client:
-    def __init__(self, endpoint: Endpoint) -> None:
-        self._endpoint = endpoint
+    def __init__(self, endpoint: Endpoint, attempts: int = ATTEMPTS) -> None:
+        self._endpoint, self._attempts = endpoint, attempts
         self._last_progress = time.monotonic()
         self._tokens_seen = -1.0
 
@@ -117,7 +117,7 @@ class Client:
             ids=tuple(token for choice in choices for token in choice.get("token_ids") or ()),
         )
 
-    async def complete(self, prompt: str, **options: Any) -> Completion:
+    async def complete(self, prompt: str | Sequence[int], **options: Any) -> Completion:
         answer = await self._post("/v1/completions", {"prompt": prompt, **options})
         choice = answer["choices"][0]
         tokens = answer["usage"]["completion_tokens"]
@@ -165,7 +165,7 @@ class Client:
     async def _send(self, path: str, body: Json, *, raw: bool) -> Any:
         retrying = AsyncRetrying(
             retry=retry_if_exception(_worth_retrying),
-            stop=stop_after_attempt(ATTEMPTS),
+            stop=stop_after_attempt(self._attempts),
             wait=wait_exponential(0.25),
             reraise=True,
         )

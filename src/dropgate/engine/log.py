@@ -40,6 +40,8 @@ class BootFigures(Frozen):
 class RootCause(Frozen):
     fault: Fault
     text: str
+    raised: bool = False
+    """The log holds an exception; the process was not just killed."""
 
 
 def _lines(log: str) -> list[str]:
@@ -79,7 +81,9 @@ def root_cause(log: str, status: int | None = None) -> RootCause:
         frames = [frame for frame in lines[max(0, index - 12) : index] if frame.lstrip().startswith("File ")]
         if re.match(r"(ModuleNotFound|Import|Memory|OS)Error", text) and fault != "flags":
             fault = "host"
-        return RootCause(fault=fault or ("model" if any(map(_MODEL_CODE.search, frames)) else "host"), text=text)
+        return RootCause(
+            fault=fault or ("model" if any(map(_MODEL_CODE.search, frames)) else "host"), text=text, raised=True
+        )
     if status == 137:
         return RootCause(fault="host", text="the process was killed, most likely for lack of host memory")
     last = next((line for line in reversed(lines) if line.strip()), "it wrote nothing")

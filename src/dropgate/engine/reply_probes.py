@@ -16,6 +16,7 @@ PROMPTS = ("Say hello.", "What is 2 + 2? Be brief.", "Name one colour.", "Is ice
 ANSWER_TOKENS = 64
 STREAMED_TOKENS = 12
 OVERFLOW = "If it is served in float16, use --dtype bfloat16; otherwise suspect the weights or the kernel."
+NOT_FINITE = block("non-finite-output", "The model's log-probabilities are NaN.", OVERFLOW)
 
 
 async def numbers_finite(client: Client, subject: Subject) -> list[Finding]:
@@ -26,7 +27,7 @@ async def numbers_finite(client: Client, subject: Subject) -> list[Finding]:
         if not error.is_about_nan:
             raise
         finite = False
-    return [] if finite else [block("non-finite-output", "The model's log-probabilities are NaN.", OVERFLOW)]
+    return [] if finite else [NOT_FINITE]
 
 
 async def replies_sound(client: Client, subject: Subject) -> list[Finding]:

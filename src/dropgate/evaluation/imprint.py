@@ -54,6 +54,10 @@ class Imprint(Frozen):
     def thorough(self) -> bool:
         return bool(self.noise)
 
+    def within(self, context_tokens: int) -> "Imprint":
+        fitting = (each for each in self.samples if len(each.prompt) + len(each.trace.tokens) < context_tokens)
+        return self.model_copy(update={"samples": tuple(fitting)})
+
 
 async def take_imprint(client: Client, stack: Stack, context_tokens: int, *, thorough: bool) -> Imprint:
     """A brief one, for a CPU's triage, leaves out the full context and the noise."""

@@ -36,6 +36,11 @@ def read_own_items(path: Path, prompt: str | None = None, answer: str | None = N
     return [{"prompt": asked, "answer": expected} for asked, (_, expected) in items.items()]
 
 
+def read_prompt_column(path: Path) -> list[str]:
+    rows = _from_csv(path, read_text(path, limit_bytes=MAX_DATA_BYTES), (PROMPT_NAMES, PROMPT_NAMES))
+    return [str(prompt) for _, prompt, _ in rows]
+
+
 def json_lines(path: Path, lines: Iterable[str], **options: Any) -> Iterator[tuple[int, dict[str, Any]]]:
     for number, line in enumerate(lines, start=1):
         if line.strip():
@@ -63,7 +68,7 @@ def _column(header: Sequence[str], names: Sequence[str]) -> int | None:
 
 
 def _no_columns(where: str, names: tuple[Sequence[str], Sequence[str]]) -> InputError:
-    wanted = " and ".join("/".join(alternatives) for alternatives in names)
+    wanted = " and ".join("/".join(alternatives) for alternatives in dict.fromkeys(names))
     return InputError(
         f"{where}: there are no columns named {wanted}.", "Name them with the task's prompt and answer keys."
     )

@@ -12,6 +12,7 @@ from dropgate.checkpoint import hub
 from dropgate.config.site import Site, site_path
 from dropgate.conversion.recipe import load_recipe
 from dropgate.errors import DropgateError
+from dropgate.evaluation.prompts import read_prompts
 from dropgate.evaluation.suite import find_suite, load_suite
 from dropgate.findings import Finding, block, note, some, warn
 from dropgate.fleet.queues import POOL
@@ -25,6 +26,7 @@ def examine(site: Site) -> list[Finding]:
     """A mistake in a file is raised, as any command would."""
     for slot in site.slots.values():
         load_suite(find_suite(slot.suite, site_path().parent))
+        read_prompts(slot.load.prompts)
     for recipe in {*site.sweep.recipes, *(slot.quantize for slot in site.slots.values())} - {"none", "auto"}:
         load_recipe(recipe)
     findings: list[Finding] = []

@@ -23,6 +23,9 @@ class HandedOver(Frozen):
     flow_run_id: UUID
     message: str
 
+    def __str__(self) -> str:
+        return f"{self.message} It is flow run {self.flow_run_id}."
+
 
 def deployment_of(flow: str) -> UUID | None:
     """None where there are no workers to send work to. A sandbox has none, since a bench could promote."""
@@ -57,7 +60,7 @@ def start(flow: str, kind: type[M], parameters: Mapping[str, Any], *, here: bool
     while isinstance(answer, HandedOver) and not detach:
         from dropgate.fleet.dispatch import follow
 
-        progress.say(f"{answer.message} Following flow run {answer.flow_run_id}; Ctrl-C leaves it running.")
+        progress.say(f"{answer} Ctrl-C leaves it running.")
         found = follow(answer.flow_run_id)
         if "error" in found:
             raise (InputError if found["input"] else InfrastructureError)(found["error"], found["fix"])

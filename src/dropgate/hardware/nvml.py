@@ -1,8 +1,9 @@
 """This machine's NVIDIA cards, read through NVML."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,13 @@ import pynvml
 from dropgate.errors import InfrastructureError
 from dropgate.values import GIB, Frozen
 
+THROTTLING = (
+    pynvml.nvmlClocksEventReasonHwSlowdown
+    | pynvml.nvmlClocksEventReasonHwThermalSlowdown
+    | pynvml.nvmlClocksEventReasonSwThermalSlowdown
+    | pynvml.nvmlClocksEventReasonHwPowerBrakeSlowdown
+)
+"""Not the power cap, which a busy card always reaches."""
 DRIVER_FILES = (Path("/proc/driver/nvidia/version"), Path("/dev/nvidiactl"))
 
 
@@ -25,6 +33,41 @@ class Device(Frozen):
     nvlink: bool
     driver: str
     cuda: str
+
+
+class Reading(Frozen):
+    temperature_c: float
+    throttled: bool
+    corrected: int
+    uncorrected: int
+    used_gib: float
+
+
+def read_sensors(cards: Sequence[int]) -> list[Reading]:
+    """A sensor that a card lacks reads as zero."""
+    if not cards:
+        return []
+    try:
+        with _session():
+            return [_reading(pynvml.nvmlDeviceGetHandleByIndex(index)) for index in cards]
+    except pynvml.NVMLError as error:
+        raise InfrastructureError(f"NVML failed: {error}.") from None
+
+
+def _reading(handle: Any) -> Reading:
+    def ask(function: Callable[..., int], *arguments: int) -> int:
+        with suppress(pynvml.NVMLError):
+            return function(handle, *arguments)
+        return 0
+
+    errors = partial(ask, pynvml.nvmlDeviceGetTotalEccErrors)
+    return Reading(
+        temperature_c=ask(pynvml.nvmlDeviceGetTemperature, pynvml.NVML_TEMPERATURE_GPU),
+        throttled=bool(ask(pynvml.nvmlDeviceGetCurrentClocksEventReasons) & THROTTLING),
+        corrected=errors(pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED, pynvml.NVML_VOLATILE_ECC),
+        uncorrected=errors(pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC),
+        used_gib=pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2).used / GIB,
+    )
 
 
 def visible_devices() -> list[Device]:

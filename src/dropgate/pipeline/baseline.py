@@ -11,6 +11,7 @@ from dropgate.engine.candidate import Candidate
 from dropgate.engine.server import Launch
 from dropgate.errors import InfrastructureError, InputError, TransientError
 from dropgate.evaluation import items
+from dropgate.evaluation.flips import Answers, answers_of
 from dropgate.evaluation.runner import Tally
 from dropgate.evaluation.session import answer, item_results
 from dropgate.evaluation.store import Evidence, evidence_key
@@ -25,6 +26,7 @@ from dropgate.pipeline.preparation import workload_for
 from dropgate.registry import weights
 from dropgate.registry.store import Registry
 from dropgate.registry.version import Version
+from dropgate.template.rendering import Rendering
 
 FILE_NAME = "baseline_items.jsonl"
 RUNS_SEARCHED = 5
@@ -36,6 +38,11 @@ class Baseline:
     """By task. A task that is not here has only its floor."""
     history: Mapping[int, Mapping[str, float]] = field(default_factory=dict)
     """What each of the slot's versions scored when it was promoted."""
+    answers: Answers = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, tally: Tally, history: Mapping[int, Mapping[str, float]]) -> "Baseline":
+        return cls(tally.scores_by_task(), history, answers_of(tally))
 
 
 def on_slots_engine(job: Job) -> Job:
@@ -68,29 +75,38 @@ def baseline(
         incumbent = incumbent.model_copy(update={"flags": matching | incumbent.flags})
     if incumbent.chat != candidate.chat:
         workload = workload_for(job, inspection, chat=incumbent.chat, context_tokens=workload.context_tokens)
-    shared = workload.within(incumbent.context_tokens)
-    if "--tool-call-parser" not in incumbent.flags:
-        shared = shared.without_tools()
     evidence = Evidence(evidence_key(incumbent, launch.machine))
-    tally = Tally(shared, Gate(shared.rules, seed=shared.seed), evidence.replies())
-    _fetch_replies(tally, evidence, registry)
+    tally = stored_tally(workload, incumbent, evidence, registry)
     summary = f"version {version.version}, {version.model}"
     if not tally.gate.settled:
         progress.say(f"Version {version.version} has no results for this suite, engine and card; evaluating it.")
-        _evaluate(job, registry, version, incumbent, tally, evidence, bench)
-        items.write_items(bench.folder / FILE_NAME, item_results(tally))
-        record["baseline_evidence"] = evidence.key
+        answer(bench, *boot_incumbent(job, registry, version, incumbent, tally.workload, bench), tally, evidence)
+        bench.stop()
+        record |= keep_replies(tally, evidence, bench)
         summary += ", evaluated again"
     findings = []
-    if unpaired := sorted(workload.tasks.keys() - shared.tasks.keys()):
+    if unpaired := sorted(workload.tasks.keys() - tally.workload.tasks.keys()):
         findings.append(
             warn("no-baseline", f"The incumbent lacks the context or tools for {some(unpaired)}; only floors apply.")
         )
     if incumbent.chat and not candidate.chat:
         findings.append(hold("base-replaces-chat", "A base model would replace one that chats.", "Use another slot."))
-    return Staged(
-        Baseline(tally.scores_by_task(), registry.scores(job.brief.slot_name)), summary, tuple(findings), record
-    )
+    return Staged(Baseline.of(tally, registry.scores(job.brief.slot_name)), summary, tuple(findings), record)
+
+
+def stored_tally(workload: Workload, incumbent: Candidate, evidence: Evidence, registry: Registry) -> Tally:
+    """On the tasks that the incumbent can take, with the replies that this host or MLflow has."""
+    shared = workload.within(incumbent.context_tokens)
+    if "--tool-call-parser" not in incumbent.flags:
+        shared = shared.without_tools()
+    tally = Tally(shared, Gate(shared.rules, seed=shared.seed), evidence.replies())
+    _fetch_replies(tally, evidence, registry)
+    return tally
+
+
+def keep_replies(tally: Tally, evidence: Evidence, bench: Bench) -> dict[str, object]:
+    items.write_items(bench.folder / FILE_NAME, item_results(tally))
+    return {"baseline_evidence": evidence.key}
 
 
 def _comparable(incumbent: Candidate, candidate: Candidate) -> Candidate:
@@ -118,9 +134,9 @@ def _fetch_replies(tally: Tally, evidence: Evidence, registry: Registry) -> None
                 return
 
 
-def _evaluate(
-    job: Job, registry: Registry, version: Version, incumbent: Candidate, tally: Tally, evidence: Evidence, bench: Bench
-) -> None:
+def boot_incumbent(
+    job: Job, registry: Registry, version: Version, incumbent: Candidate, workload: Workload, bench: Bench
+) -> tuple[Launch, Rendering]:
     def unavailable(why: str) -> InfrastructureError:
         return InfrastructureError(
             f"The incumbent (version {version.version}, {incumbent.reference}) cannot be evaluated again: {why}",
@@ -131,11 +147,10 @@ def _evaluate(
         checkpoint = weights.own_copy(incumbent) or weights.fetch(registry, version, incumbent)
     except InputError as error:
         raise unavailable(error.message) from error
-    launch = launch_of(incumbent, checkpoint, job.brief, tally.workload)
+    launch = launch_of(incumbent, checkpoint, replace(job.brief, engine=incumbent.engine), workload)
     if launch.plan and launch.plan.answer not in ("fits", "marginal"):
         raise unavailable(f"it does not fit {launch.plan.where}.")
     rendering = inspection_of(incumbent, checkpoint).rendering
     if refusal := bench.boot(launch, "baseline_engine.log"):
         raise unavailable(refusal.message)
-    answer(bench, launch, rendering, tally, evidence)
-    bench.stop()
+    return launch, rendering

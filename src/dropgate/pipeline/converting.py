@@ -1,7 +1,7 @@
 """The stages that only a conversion has: making it, and evaluating the source that it is held against."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from dropgate import progress
 from dropgate.checkpoint.metadata import Checkpoint
@@ -13,6 +13,7 @@ from dropgate.engine.candidate import Conversion
 from dropgate.engine.flags import Flags
 from dropgate.engine.server import Launch
 from dropgate.evaluation import items
+from dropgate.evaluation.flips import Answers, answers_of
 from dropgate.evaluation.runner import Tally
 from dropgate.evaluation.session import answer, item_results
 from dropgate.evaluation.store import Evidence, evidence_key
@@ -40,6 +41,7 @@ class Reference:
 
     scores: Mapping[str, Sequence[Score]] | None = None
     trace: Trace | None = None
+    answers: Answers = field(default_factory=dict)
 
 
 def convert(
@@ -122,7 +124,7 @@ def reference(job: Job, inspection: Inspection, source: Launch, workload: Worklo
             warn("reference-is-fp8", "The source does not fit this bench, so the reference is the source in FP8."),
         )
     summary = ("the source in FP8" if findings else "the source") + ("" if booted else ", from stored evidence")
-    return Staged(Reference(tally.scores_by_task(), trace), summary, findings)
+    return Staged(Reference(tally.scores_by_task(), trace, answers_of(tally)), summary, findings)
 
 
 def _room_gained(job: Job, inspection: Inspection, output: Checkpoint, fitted: Fitted) -> float | None:

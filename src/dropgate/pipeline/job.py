@@ -81,7 +81,7 @@ class Job:
 
     @property
     def needs_whole_suite(self) -> bool:
-        return self.held_back in ("", WAITS)
+        return self.held_back in ("", WAITS) or self.kind == "rehearsal"
 
     @property
     def may_move(self) -> bool:

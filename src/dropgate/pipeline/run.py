@@ -3,11 +3,14 @@
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from types import TracebackType
 from typing import Any, ParamSpec, Self, TypeVar
 
+import httpx
 from prefect import Task
+from prefect.artifacts import create_link_artifact, create_markdown_artifact
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
 from prefect.runtime import flow_run
@@ -27,6 +30,7 @@ from dropgate.findings import Finding, Staged, Verdict, apply_waivers, block, ve
 from dropgate.fleet.notifying import notify
 from dropgate.pipeline.job import WAITS, Job, terms_of
 from dropgate.registry import promotion
+from dropgate.registry.markdown import run_description
 from dropgate.registry.outbox import Envelope, deliver_abandoned
 from dropgate.registry.outcome import Outcome, StageTime
 from dropgate.registry.store import Registry
@@ -104,6 +108,15 @@ class Run:
             raise _Ended
         return result
 
+    def live(self, record: Mapping[str, object], metrics: Mapping[str, float], step: int) -> None:
+        """For a long stage: keeps what it has learnt so far, and shows it in MLflow if that answers."""
+        self.outcome = self.outcome.updated(**record, health=self.bench.health)
+        with suppress(TransientError):
+            if self.outcome.run_id is None:
+                self.outcome = self.registry.open_run(self.outcome)
+            self.registry.log_step(str(self.outcome.run_id), metrics, step)
+        self._envelope.keep(self._broken(_as_finding(KeyboardInterrupt())))
+
     def _as_task(self, name: str, work: Callable[[], Staged[T]]) -> T:
         # The arguments stay in the closure: Prefect would otherwise walk through every tensor and item in them.
         def stage() -> Callable[[], Staged[T]]:
@@ -140,6 +153,11 @@ class Run:
             self.outcome = self.outcome.updated(
                 findings=(*self.outcome.findings, warn("not-given-back", trouble.message, trouble.fix))
             )
+        if health := self.bench.health:
+            findings = (*self.outcome.findings, *health.findings(self.outcome.host))
+            self.outcome = self.outcome.updated(health=health, findings=findings)
+            if error is None or isinstance(error, _Ended):
+                error = health.fault(self.outcome.host) or error
         if isinstance(error, InfrastructureError) and self.bench.window_closed:
             try:
                 check_window(self._job.brief.machine)
@@ -180,6 +198,10 @@ class Run:
 
     def _announce(self) -> None:
         outcome, brief = self.outcome, self._job.brief
+        with suppress(httpx.HTTPError):  # The verdict is in MLflow, whatever has become of Prefect.
+            create_markdown_artifact(run_description(outcome), description="The verdict")
+            if outcome.url:
+                create_link_artifact(outcome.url, "The run in MLflow")
         if outcome.verdict in brief.site.notify.verdicts and brief.machine.role != "sandbox":
             subject = f"{outcome.verdict.value}: {outcome.kind} of {outcome.model} for {outcome.slot}"
             body = "\n".join(filter(None, (outcome.reason, outcome.next_step, outcome.url)))

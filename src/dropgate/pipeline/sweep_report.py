@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from dropgate.pipeline.sweep_results import Result
-from dropgate.registry.presentation import as_markdown_text
+from dropgate.registry.markdown import as_markdown_text
 from dropgate.registry.store import Registry
 
 MARKS = {"pass": ("o", "tab:green"), "fail": ("X", "tab:red"), "inconclusive": ("s", "tab:orange")}

@@ -1,17 +1,21 @@
 """The stages for which the card is held. Each takes stored evidence where there is some."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import wraps
+from typing import ParamSpec
 
 from dropgate.engine.arithmetic import expected_path, judge_path, observed_path
 from dropgate.engine.bench import Bench
 from dropgate.engine.candidate import Candidate
 from dropgate.engine.log import OUT_OF_MEMORY, BootFigures
 from dropgate.engine.probes import PROBES_FORMAT, run_probes
+from dropgate.engine.reply_probes import NOT_FINITE
 from dropgate.engine.server import Launch
 from dropgate.engine.subject import Subject
 from dropgate.errors import InfrastructureError, RequestRefusedError
-from dropgate.evaluation import imprint, items
+from dropgate.evaluation import flips, imprint, items
 from dropgate.evaluation.imprint import Imprint, Stack, take_imprint
 from dropgate.evaluation.runner import Tally
 from dropgate.evaluation.session import answer, item_results
@@ -33,6 +37,9 @@ from dropgate.registry.store import Registry
 from dropgate.values import Frozen, fingerprint
 
 STORED = "stored evidence"
+REHEARSAL = "-rehearsal"
+"""A rehearsal keeps its replies apart, and only until its verdict: the incumbent's own are what it is held against."""
+P = ParamSpec("P")
 
 
 class Seen(Frozen):
@@ -64,7 +71,8 @@ def boot(
     registry: Registry,
     bench: Bench,
 ) -> Staged[Trial]:
-    evidence = Evidence(evidence_key(launch.candidate, launch.machine))
+    key, rehearsing = evidence_key(launch.candidate, launch.machine), job.kind == "rehearsal"
+    evidence = Evidence(key + REHEARSAL * rehearsing)
     if job.fresh:
         evidence.forget()
     elif _shares(job):
@@ -87,7 +95,7 @@ def boot(
     trial = Trial(launch, subject, evidence, tally, baseline, reference, probes_note, probed)
     answered = probed and (gate.settled or any(f.ends_run for f in apply_waivers(probed.findings, slot.waive)))
     traced = reference.trace is None or stored_trace(evidence) is not None
-    reused = bool(booted and (booted.findings or (answered and traced)))
+    reused = bool(booted and not rehearsing and (booted.findings or (answered and traced)))
     if booted is None or not reused:
         refusal = bench.boot(launch)
         booted = Seen(findings=(refusal,)) if refusal else Seen(figures=bench.figures)
@@ -96,7 +104,7 @@ def boot(
         else:
             evidence.keep_note(boot_note, booted.model_dump_json())
     figures, findings = booted.figures, list(booted.findings)
-    record: dict[str, object] = {"evidence": evidence.key, "boot": figures, "reused": reused}
+    record: dict[str, object] = {"evidence": key, "boot": figures, "reused": reused}
     if figures:
         findings += gaps(launch.plan, figures)
         if launch.is_nvfp4:
@@ -110,18 +118,29 @@ def boot(
     )
 
 
+def forget_rehearsal(evidence: str | None) -> None:
+    Evidence(f"{evidence}{REHEARSAL}").forget()
+
+
+def nan_blocks(stage: Callable[P, Staged[None]]) -> Callable[P, Staged[None]]:
+    @wraps(stage)
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> Staged[None]:
+        try:
+            return stage(*args, **kwargs)
+        except RequestRefusedError as error:
+            if not error.is_about_nan:
+                raise
+            return Staged(None, "its log-probabilities are NaN", (NOT_FINITE,))
+
+    return guarded
+
+
+@nan_blocks
 def drift(trial: Trial, bench: Bench) -> Staged[None]:
     """Before the probes, so that it is known of a conversion that they turn down."""
     if trial.reference.trace is None:
         return Staged(None, "there is no reference")
-    try:
-        measured = measure_drift(
-            trial.reference.trace, stored_trace(trial.evidence) or take_trace(bench, trial.evidence)
-        )
-    except RequestRefusedError as error:
-        if not error.is_about_nan:
-            raise
-        return Staged(None, "its log-probabilities are NaN")
+    measured = measure_drift(trial.reference.trace, stored_trace(trial.evidence) or take_trace(bench, trial.evidence))
     return Staged(
         None, f"top-1 agreement {measured.top1_agreement:.1%}, KL {measured.kl:.3f}", record={"drift": measured}
     )
@@ -144,6 +163,10 @@ def evaluate(job: Job, trial: Trial, registry: Registry, bench: Bench) -> Staged
         with sharing(registry, trial.evidence) if _shares(job) else nullcontext():
             answer(bench, trial.launch, trial.subject.rendering, tally, trial.evidence)
     items.write_items(bench.folder / items.FILE_NAME, item_results(tally, trial.baseline.scores))
+    flipped = [*flips.find_flips(tally, "incumbent", trial.baseline.scores, trial.baseline.answers)]
+    flipped += flips.find_flips(tally, "source", trial.reference.scores or {}, trial.reference.answers)
+    if flipped:
+        flips.write_flips(bench.folder / flips.FILE_NAME, flipped)
     results = tally.gate.results()
     summary = f"{len(tally.gate.counted):,} of {len(tally.gate.order):,} items"
     summary += f" ({stored:,} from {STORED})" if stored else ""
@@ -153,6 +176,7 @@ def evaluate(job: Job, trial: Trial, registry: Registry, bench: Bench) -> Staged
     return Staged(None, summary, tuple(findings), {"tasks": tuple(results), "against_source": tuple(against_source)})
 
 
+@nan_blocks
 def record(trial: Trial, bench: Bench) -> Staged[None]:
     """The reference that a rehearsal, and production's first boot, are held against."""
     launch, text = trial.launch, trial.evidence.note(imprint.FILE_NAME)
@@ -168,10 +192,10 @@ def record(trial: Trial, bench: Bench) -> Staged[None]:
     return Staged(None, summary, record={"reference": reference_key(launch.candidate, launch.machine)})
 
 
-def imprint_of(launch: Launch, bench: Bench, *, thorough: bool) -> Imprint:
+def imprint_of(launch: Launch, bench: Bench, *, thorough: bool, context_tokens: int = 0) -> Imprint:
     if not bench.running and (refusal := bench.boot(launch)):
         raise InfrastructureError(f"It does not boot again. {refusal.message}")
-    stack, context = stack_of(launch, bench.figures), launch.candidate.context_tokens
+    stack, context = stack_of(launch, bench.figures), context_tokens or launch.candidate.context_tokens
     return bench.use(lambda client: take_imprint(client, stack, context, thorough=thorough))
 
 

@@ -38,6 +38,7 @@ class Envelope:
         if outcome.run_id is None or not registry.has_run(outcome.run_id):
             outcome = registry.open_run(outcome)
             self.keep(outcome)
+        outcome = outcome.updated(next_step=outcome.next_step.replace("{run}", str(outcome.run_id)))
         registry.log_run(outcome, self.folder)
         return outcome
 

@@ -1,6 +1,8 @@
 """All that is known about one run: what `--json` prints, and what MLflow keeps as `outcome.json`."""
 
 import json
+import shlex
+from pathlib import PurePosixPath
 from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, Field
@@ -11,8 +13,10 @@ from dropgate.engine.log import BootFigures
 from dropgate.errors import InputError
 from dropgate.findings import Finding, Severity, Verdict, worst_first
 from dropgate.fit.plan import Plan
-from dropgate.gate.drift import Drift
+from dropgate.gate.drift import Divergence, Drift, WeighedDrift
+from dropgate.gate.soak import Soak
 from dropgate.gate.task import TaskResult
+from dropgate.hardware.health import Health
 from dropgate.values import Frozen
 
 FORMAT = 1
@@ -46,6 +50,12 @@ class Outcome(Frozen):
     against_source: tuple[TaskResult, ...] = ()
     """After a conversion, the same tasks against its own source."""
     drift: Drift | None = None
+    drift_parts: tuple[WeighedDrift, ...] = ()
+    diverged: tuple[Divergence, ...] = ()
+    changed: tuple[str, ...] = ()
+    """In a rehearsal, how the stack differs from the old one."""
+    soak: Soak | None = None
+    health: Health | None = None
     savings: Savings | None = None
     kernel_path: str | None = None
     promoted: bool = False
@@ -104,6 +114,22 @@ class Outcome(Frozen):
     def whole(self) -> bool:
         return bool(self.tasks) and all(task.items_used == task.items for task in self.tasks)
 
+    @property
+    def title(self) -> str:
+        """What was tried, short enough for a table of runs."""
+        name = PurePosixPath(self.model).name + (f"@{self.commit[:7]}" if self.commit else "")
+        if self.candidate and self.candidate.conversion:
+            name += f" {self.candidate.conversion.recipe}"
+        return f"{name} rehearsed on {self.engine}" if self.kind == "rehearsal" else name
+
+    @property
+    def pinned_command(self) -> str:
+        """For the commit that was judged, wherever its branch has moved since."""
+        words = shlex.split(self.command)
+        if self.commit and self.kind == "triage":
+            words[2:3] = [f"{self.model}@{self.commit}"]
+        return shlex.join(words)
+
     def again(self) -> dict[str, Any]:
         """The flow's parameters for the same commit, on the evidence gathered so far."""
         pinned = {"model": f"{self.model}@{self.commit}"} if self.commit else {}
@@ -120,6 +146,7 @@ class Outcome(Frozen):
         compared = any(task.baseline_score is not None for task in self.tasks)
         against = f"within its margin of version {self.incumbent_version}" if compared else "at or above its floor"
         against += ", and within its margin of the source" if self.against_source else ""
+        against += ", and its drift is within the threshold" if self.drift_parts else ""
         path = f" NVFP4 ran {self.kernel_path}." if self.kernel_path else ""
         return self.updated(
             verdict=verdict, reason=f"Every blocking task of {self.suite} is {against}.{path}", next_step=""

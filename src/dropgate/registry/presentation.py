@@ -3,24 +3,29 @@
 import json
 import re
 import shlex
-from pathlib import Path, PurePosixPath
+import statistics
+from pathlib import Path
 
 from dropgate.engine.candidate import Candidate
 from dropgate.engine.flags import Flags
 from dropgate.engine.log import BootFigures
+from dropgate.evaluation import flips
+from dropgate.findings import worst_first
+from dropgate.registry.location import ui_address
+from dropgate.registry.markdown import as_code, as_markdown_text, run_description
 from dropgate.registry.outcome import FILE_NAME, Outcome
+from dropgate.values import Frozen
 
 
-def tags(outcome: Outcome) -> dict[str, str]:
-    commit = f"@{outcome.commit[:7]}" if outcome.commit else ""
+def tags(outcome: Outcome, *, flipped: bool) -> dict[str, str]:
     recipe = outcome.candidate.conversion.recipe if outcome.candidate and outcome.candidate.conversion else None
     return _texts(
         {
-            "mlflow.runName": " ".join(filter(None, (PurePosixPath(outcome.model).name + commit, recipe))),
+            "mlflow.runName": outcome.title,
             "recipe": recipe,
             "kernel_path": outcome.kernel_path,
             **outcome.tags,
-            "mlflow.note.content": description(outcome),
+            "mlflow.note.content": run_description(outcome),
             "dropgate_format": outcome.format,
             "verdict": outcome.verdict.value,
             "stage": outcome.stage,
@@ -30,9 +35,15 @@ def tags(outcome: Outcome) -> dict[str, str]:
             "promoted": str(outcome.promoted).lower(),
             "kind": outcome.kind,
             "host": outcome.host,
+            "engine": outcome.engine,
+            "findings": " ".join(dict.fromkeys(f.code for f in worst_first(outcome.findings) if f.severity != "note")),
+            "mlflow.loggedArtifacts": json.dumps([{"path": flips.FILE_NAME, "type": "table"}]) if flipped else None,
+            "mlflow.source.name": f"dropgate {outcome.kind}",
+            "version": outcome.version,
             "accepted": outcome.accepted,
             "reference": outcome.reference,
-            "evidence": outcome.evidence,
+            # A rehearsal's replies stand for its candidate only once they have been found sound.
+            "evidence": outcome.evidence if outcome.kind == "triage" or outcome.verdict == "pass" else None,
             "baseline_evidence": outcome.baseline_evidence,
         }
     )
@@ -51,10 +62,16 @@ def metrics(outcome: Outcome) -> dict[str, float]:
         name = _metric_name(task.name)
         values |= {f"score/{name}": task.score, f"items_used/{name}": task.items_used}
         values |= {f"difference/{name}": task.difference}
+    if outcome.whole and (points := [task.score for task in outcome.tasks if task.blocking and not task.relative]):
+        values["mean_score"] = statistics.fmean(points)  # Runs that stopped early are left off the leaderboard.
+    margins = [task.difference / task.margin for task in outcome.tasks if task.blocking and task.difference is not None]
+    values["worst_difference_in_margins"] = min(margins, default=None)
     for prefix, plan in zip(("predicted", "production"), outcome.fit, strict=False):
         values |= {f"{prefix}/{name}": getattr(plan, name, None) for name in BootFigures.model_fields}
     values |= {f"recovery/{_metric_name(task.name)}": task.recovery_percent for task in outcome.against_source}
-    for prefix, figures in (("vllm", outcome.boot), ("drift", outcome.drift), ("conversion", outcome.savings)):
+    groups: dict[str, Frozen | None] = {"vllm": outcome.boot, "drift": outcome.drift, "conversion": outcome.savings}
+    groups |= {"soak": outcome.soak, "card": outcome.health} | {f"drift/{p.part}": p for p in outcome.drift_parts}
+    for prefix, figures in groups.items():
         values |= {f"{prefix}/{name}": value for name, value in figures or ()}
     return {name: float(value) for name, value in values.items() if isinstance(value, int | float)}
 
@@ -83,11 +100,21 @@ def serve_command(outcome: Outcome, candidate: Candidate, folder: Path | None, *
     return shlex.join(["vllm", "serve", str(folder or candidate.model), *flags.argv(None)])
 
 
-def description(outcome: Outcome) -> str:
-    lines = [f"**{outcome.verdict.value}** at {outcome.stage}. {as_markdown_text(outcome.reason)}"]
-    if outcome.next_step:
-        lines.append(f"Next: {as_markdown_text(outcome.next_step)}")
-    return "\n\n".join(lines)
+def version_description(outcome: Outcome, candidate: Candidate) -> str:
+    facts = f"{as_markdown_text(outcome.title)} on {as_markdown_text(str(candidate.engine))}."
+    links = [f"[Its run]({outcome.url})"]
+    if previous := outcome.incumbent_version:
+        links.append(
+            f"[Version {previous}, which it replaced]({ui_address()}/#/models/{outcome.slot}/versions/{previous})"
+        )
+    commands = [shlex.join(["dropgate", "serve", outcome.slot]), "# or, with your own serving:"]
+    if not candidate.on_hub:
+        commands.append(f"dropgate serve {outcome.slot} --print  # which fetches the weights")
+    else:
+        commands.append(serve_command(outcome, candidate, None))
+    return "\n\n".join(
+        [f"{facts} {as_markdown_text(outcome.reason)}", " \u00b7 ".join(links), as_code("\n".join(commands))]
+    )
 
 
 def _settings(candidate: Candidate) -> dict[str, object]:
@@ -101,11 +128,6 @@ def _settings(candidate: Candidate) -> dict[str, object]:
 
 def _metric_name(task: str) -> str:
     return re.sub(r"[^\w.\-]", "_", task)
-
-
-def as_markdown_text(text: str) -> str:
-    """Messages quote strangers' files, which must not turn into links, images or markup."""
-    return re.sub(r"([\\`*_\[\]<>!|&:@#~])", r"\\\1", " ".join(text.split()))
 
 
 def _texts(values: dict[str, object]) -> dict[str, str]:

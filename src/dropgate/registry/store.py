@@ -3,6 +3,7 @@
 import os
 import re
 import tempfile
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
@@ -18,9 +19,11 @@ from dropgate import paths
 from dropgate.config.site import load_site
 from dropgate.engine.candidate import Candidate
 from dropgate.errors import InputError, TransientError
+from dropgate.evaluation import flips
+from dropgate.evaluation.flips import Flip, read_flips
 from dropgate.findings import Verdict
 from dropgate.registry import outcome as outcome_file
-from dropgate.registry import presentation
+from dropgate.registry import presentation, report
 from dropgate.registry.location import has_own_server, tracking_uri, ui_address
 from dropgate.registry.outcome import Outcome
 from dropgate.registry.version import MOVE_TAG, SERVING_TAG, Move, Version
@@ -29,6 +32,7 @@ from dropgate.values import Frozen
 EXPERIMENT = "dropgate"
 SANDBOX = "dropgate-sandbox"
 STATE = "dropgate-state"
+SPEED = "dropgate-speed"
 WEIGHTS = "weights"
 ALIAS = "production"
 
@@ -36,6 +40,8 @@ ALIAS = "production"
 class RunSummary(Frozen):
     run_id: str
     model: str
+    kind: str
+    host: str
     slot: str
     verdict: str
     stage: str
@@ -48,6 +54,7 @@ class Registry:
     @cached_property
     def _client(self) -> mlflow.MlflowClient:
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
+        os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
         os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
         uri = tracking_uri()
         with FileLock(paths.home() / "mlflow.lock"):  # The first to open a new database creates its tables.
@@ -66,7 +73,7 @@ class Registry:
             # A server chooses where artifacts go. Left alone, a local store would use the working directory.
             location = None if has_own_server() else paths.home("artifacts").as_uri()
             with _unless("RESOURCE_ALREADY_EXISTS"):
-                self._client.create_experiment(name, artifact_location=location)
+                self._client.create_experiment(name, location, {"mlflow.experimentKind": "custom_model_development"})
             found = self._client.get_experiment_by_name(name)
         if found is None or found.lifecycle_stage != "active":
             raise InputError(f"MLflow's experiment {name} is deleted.", "Restore it: mlflow experiments restore")
@@ -81,9 +88,28 @@ class Registry:
         with _reaching():
             run = self._client.create_run(self._experiment, int(outcome.started_s * 1000), run_name=outcome.model)
         run_id = run.info.run_id
-        return outcome.updated(
-            run_id=run_id, url=self._url(run_id), next_step=outcome.next_step.replace("{run}", run_id)
-        )
+        return outcome.updated(run_id=run_id, url=self._url(run_id))
+
+    def log_step(self, run_id: str, metrics: Mapping[str, float], step: int) -> None:
+        now = int(time.time() * 1000)
+        with _reaching():
+            self._client.log_batch(run_id, [Metric(name, value, now, step) for name, value in metrics.items()])
+
+    def log_speed(
+        self, name: str, tags: dict[str, str], steps: Mapping[int, Mapping[str, float]], artifacts: Path
+    ) -> tuple[str, str]:
+        with _reaching():
+            experiment = self._experiment_named(SPEED)
+            run_id = self._client.create_run(experiment, tags=tags, run_name=name).info.run_id
+            for step, metrics in steps.items():
+                self.log_step(run_id, metrics, step)
+            self._log_files(run_id, artifacts)
+            self._client.set_terminated(run_id)
+        return run_id, self._url(run_id, experiment)
+
+    def _log_files(self, run_id: str, folder: Path | None) -> None:
+        for path in sorted(folder.glob("[!.]*")) if folder else ():
+            self._client.log_artifact(run_id, str(path))
 
     def has_run(self, run_id: str) -> bool:
         with _reaching(), _unless("RESOURCE_DOES_NOT_EXIST"):
@@ -94,24 +120,35 @@ class Registry:
         """Safe to repeat. The tags go last, so a run that shows a verdict is complete."""
         run_id, now = str(outcome.run_id), int(outcome.started_s * 1000)
         with _reaching():
-            for path in sorted(artifacts.glob("[!.]*")) if artifacts else ():
-                self._client.log_artifact(run_id, str(path))
-            for name, text in presentation.documents(outcome).items():
+            self._log_files(run_id, artifacts)
+            flipped = read_flips(artifacts / flips.FILE_NAME) if artifacts else self.flips(run_id)
+            for name, text in (
+                presentation.documents(outcome) | {report.FILE_NAME: report.render(outcome, flipped)}
+            ).items():
                 self._client.log_text(run_id, text, name)
             self._client.log_batch(
                 run_id,
                 metrics=[Metric(name, value, now, 0) for name, value in presentation.metrics(outcome).items()],
                 params=[Param(name, value[:6000]) for name, value in presentation.parameters(outcome).items()],
-                tags=[RunTag(name, value[:5000]) for name, value in presentation.tags(outcome).items()],
+                tags=[
+                    RunTag(name, value[:5000])
+                    for name, value in presentation.tags(outcome, flipped=bool(flipped)).items()
+                ],
             )
             ended = now + int(1000 * sum(stage.seconds for stage in outcome.stages))
             self._client.set_terminated(run_id, "FAILED" if outcome.verdict is Verdict.ERROR else "FINISHED", ended)
 
     def outcome(self, run_id: str) -> Outcome:
+        if not re.fullmatch(r"[0-9a-f]{32}", run_id):
+            raise InputError(f"{run_id!r} is not a run id.", "`dropgate status` lists runs.")
         with self.artifact(run_id, outcome_file.FILE_NAME) as path:
             if path is None:
                 raise InputError(f"Run {run_id} is not one of dropgate's.")
             return Outcome.from_json(path.read_text(encoding="utf-8"))
+
+    def flips(self, run_id: str) -> list[Flip]:
+        with self.artifact(run_id, flips.FILE_NAME) as path:
+            return read_flips(path)
 
     def candidate(self, version: Version) -> Candidate:
         with self.artifact(version.run_id, "candidate/candidate.json") as path:
@@ -158,8 +195,8 @@ class Registry:
         with _reaching():
             return bool(self._client.get_run(run_id).info.status == "FINISHED")
 
-    def _url(self, run_id: str) -> str:
-        return f"{ui_address()}/#/experiments/{self._experiment}/runs/{run_id}"
+    def _url(self, run_id: str, experiment: str = "") -> str:
+        return f"{ui_address()}/#/experiments/{experiment or self._experiment}/runs/{run_id}"
 
     def versions(self, slot: str) -> list[Version]:
         with _reaching():
@@ -208,7 +245,9 @@ class Registry:
             else:
                 source = f"{self._client.get_run(str(outcome.run_id)).info.artifact_uri}/candidate"
                 found = self._client.create_model_version(slot, source, outcome.run_id, tags, await_creation_for=0)
-            self._client.update_model_version(slot, found.version, outcome.reason)
+            self._client.update_model_version(
+                slot, found.version, presentation.version_description(outcome, candidate)[:5000]
+            )
         return Version.from_tags(found.version, tags)
 
     def point_alias(self, slot: str, move: Move) -> None:
@@ -267,7 +306,9 @@ class Registry:
 
 
 def _summary(run: Run) -> RunSummary:
-    shown = {name: run.data.tags.get(name, "") for name in ("model", "slot", "verdict", "stage", "reason")}
+    shown = {
+        name: run.data.tags.get(name, "") for name in ("model", "kind", "host", "slot", "verdict", "stage", "reason")
+    }
     promoted = run.data.tags.get("promoted") == "true"
     return RunSummary(run_id=run.info.run_id, promoted=promoted, started_s=run.info.start_time / 1000, **shown)
 

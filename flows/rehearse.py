@@ -1,0 +1,47 @@
+"""Does the slot's incumbent still behave on another engine, driver or set of flags?"""
+
+from prefect import flow
+
+from dropgate.config.units import seconds_of
+from dropgate.fleet.dispatch import movable
+from dropgate.pipeline import soaking
+from dropgate.pipeline.converting import Reference
+from dropgate.pipeline.fitting import fit
+from dropgate.pipeline.preparation import prepare
+from dropgate.pipeline.rehearsal import before, drift, fetch, plan_rehearsal, restack
+from dropgate.pipeline.routing import route
+from dropgate.pipeline.run import Run
+from dropgate.pipeline.trial import boot, evaluate, forget_rehearsal, probe, record
+from dropgate.registry.outcome import Outcome
+
+
+@flow(name="rehearse", flow_run_name="rehearse {slot}", persist_result=False)
+@movable
+def rehearse(
+    slot: str,
+    vllm_version: str | None = None,
+    vllm_args: list[str] | None = None,
+    soak: str | None = None,
+    here: bool = False,
+) -> Outcome:
+    """`soak` is a duration such as 48h. A pass waits for `promote`."""
+    soak_s = seconds_of("soak", soak)
+    rehearsal = plan_rehearsal(slot, vllm_version, vllm_args, soak, here)
+    job = rehearsal.job
+    with Run(job) as run:
+        inspection = run.stage(fetch, rehearsal, run.registry)
+        if job.may_move:
+            run.stage(route, inspection, job.brief)
+        fitted = run.stage(fit, inspection, job.brief)
+        workload = run.stage(prepare, job, inspection, fitted)
+        launch = run.stage(restack, rehearsal, inspection, fitted, workload)
+        old = run.stage(before, rehearsal, workload, run.registry, run.bench)
+        trial = run.stage(boot, job, inspection, launch, workload, old.baseline, Reference(), run.registry, run.bench)
+        run.stage(drift, job, trial, old, run.bench)
+        run.stage(probe, trial, run.bench)
+        run.stage(evaluate, job, trial, run.registry, run.bench)
+        if soak_s:
+            run.stage(soaking.soak, job, trial, old, soak_s, run.live, run.bench)
+        run.stage(record, trial, run.bench)
+    forget_rehearsal(run.outcome.evidence)
+    return run.outcome

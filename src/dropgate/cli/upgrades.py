@@ -1,0 +1,75 @@
+"""`dropgate rehearse` and `dropgate loadtest`."""
+
+from typing import Annotated
+
+import typer
+
+from dropgate.cli.options import AsJson, Detach, Here, Slot, Verbose, VllmArgs
+from dropgate.cli.terminal import command, plain
+from dropgate.cli.triage import judge
+from dropgate.cli.views import link_line, table
+from dropgate.config.units import seconds_of
+from dropgate.errors import InputError
+
+
+def rehearse(
+    slot: Slot,
+    vllm_version: Annotated[
+        str | None, typer.Option(help="By default the slot's, as after a change of driver.")
+    ] = None,
+    vllm_arg: VllmArgs = None,
+    soak: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="Then keep mixed load on it, such as 48h.")
+    ] = None,
+    here: Here = False,
+    detach: Detach = False,
+    as_json: AsJson = False,
+    verbose: Verbose = False,
+) -> None:
+    """Run the slot's incumbent on another engine, driver or flags, and hold it against the old ones."""
+    with command(as_json=as_json, verbose=verbose) as terminal:
+        seconds_of("--soak", soak)
+        from dropgate.pipeline.rehearsal import plan_rehearsal
+
+        job = plan_rehearsal(slot, vllm_version, vllm_arg, soak, here).job
+        judge(terminal, "rehearse", {**job.parameters, "here": job.here}, here=job.here, detach=detach)
+
+
+def loadtest(
+    slot: Slot,
+    duration: Annotated[str, typer.Option(help="Shared among the levels of concurrency.")] = "10m",
+    concurrency: Annotated[list[int] | None, typer.Option(min=1, help="Repeat it. By default the slot's.")] = None,
+    url: Annotated[str | None, typer.Option(help="Where the slot is served, if not by `dropgate serve`.")] = None,
+    detach: Detach = False,
+    as_json: AsJson = False,
+    verbose: Verbose = False,
+) -> None:
+    """Measure the served slot's speed, on its production host. The exit code is 1 if a target is missed."""
+    with command(as_json=as_json, verbose=verbose) as terminal:
+        from dropgate.evaluation.prompts import read_prompts
+        from dropgate.fleet.starting import HandedOver, start
+        from dropgate.pipeline.job import plan_brief
+        from dropgate.speed.figures import LoadTest
+
+        read_prompts(plan_brief(slot).slot.load.prompts)
+        if seconds_of("--duration", duration) < 1:
+            raise InputError("--duration must be at least 1s.")
+        parameters = {"slot": slot, "duration": duration, "concurrency": concurrency, "url": url}
+        test = start("loadtest", LoadTest, parameters, here=True, detach=detach)
+        if isinstance(test, HandedOver):
+            terminal.answer(test.model_dump(mode="json"), plain(test))
+        rows = [
+            (
+                level.concurrency,
+                level.requests,
+                f"{level.ttft_p50_ms:,.0f} / {level.ttft_p99_ms:,.0f}",
+                f"{level.itl_p50_ms:,.1f} / {level.itl_p99_ms:,.1f}",
+                f"{level.latency_p50_ms:,.0f} / {level.latency_p99_ms:,.0f}",
+                f"{level.tokens_per_s:,.0f}",
+                "" if level.cost_per_million_tokens is None else f"{level.cost_per_million_tokens:,.2f}",
+            )
+            for level in test.levels
+        ]
+        headings = ("at once", "requests", "first token", "between tokens", "latency", "tokens/s", "cost a million")
+        shown = (plain("Times are p50 / p99, in ms.", "dim"), table(headings, rows), plain(f"\n{test.summary}"))
+        terminal.answer(test.model_dump(mode="json"), *shown, link_line(test.url), code=int(test.targets_hold is False))

@@ -1,0 +1,179 @@
+"""The stages that only a rehearsal has: the incumbent on its old stack, and how far the new one lies from it."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from dropgate.checkpoint.source import Reference
+from dropgate.config.site import EngineChoice, site_path
+from dropgate.engine.bench import Bench
+from dropgate.engine.candidate import Candidate
+from dropgate.engine.client import Client
+from dropgate.engine.environment import check_runs_on, release_of
+from dropgate.engine.flags import Flags
+from dropgate.engine.server import Launch
+from dropgate.errors import InputError
+from dropgate.evaluation import imprint
+from dropgate.evaluation.imprint import Imprint, by_part, replay
+from dropgate.evaluation.prompts import read_prompts
+from dropgate.evaluation.session import answer
+from dropgate.evaluation.store import Evidence, evidence_key
+from dropgate.evaluation.suite import find_suite, load_suite
+from dropgate.evaluation.workload import Workload
+from dropgate.findings import Staged, Verdict, note, warn
+from dropgate.gate.drift import Divergence, joined, judge_drift, measure_drift, weigh, worst_place
+from dropgate.pipeline.baseline import Baseline, boot_incumbent, keep_replies, stored_tally
+from dropgate.pipeline.fitting import Fitted
+from dropgate.pipeline.inspection import Inspection, inspection_of
+from dropgate.pipeline.job import WAITS, Job, bar, plan_brief
+from dropgate.pipeline.placing import launch_of
+from dropgate.pipeline.trial import Trial, imprint_of, nan_blocks, reference_key, stack_of
+from dropgate.registry import weights
+from dropgate.registry.store import Registry
+from dropgate.registry.version import Version
+
+SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    job: Job
+    version: Version
+    old: Candidate
+    new: Candidate
+
+
+@dataclass(frozen=True)
+class Before:
+    baseline: Baseline
+    imprint: Imprint
+
+
+def plan_rehearsal(
+    slot: str, vllm_version: str | None, vllm_args: Sequence[str] | None, soak: str | None, here: bool
+) -> Rehearsal:
+    parameters = dict(locals())
+    brief, registry, added = plan_brief(slot, quantize="none"), Registry(), Flags.parse(vllm_args or ())
+    version = registry.held(slot)
+    old, brief = registry.candidate(version), brief.following(version)
+    if vllm_version:
+        release_of(vllm_version)
+        try:
+            brief = brief.on_version(EngineChoice(version=vllm_version.removeprefix("v")).version or "")
+        except ValueError:
+            raise InputError(f"{vllm_version!r} is not a whole vLLM version, such as {old.engine.version}.") from None
+    if soak:
+        read_prompts(brief.slot.load.prompts)
+    flags = old.flags | brief.flags.placement() | added
+    brief = replace(brief, flags=flags, slot=brief.slot.model_copy(update={"fallbacks": ()}))
+    new, path = (
+        old.model_copy(update={"engine": brief.engine, "flags": flags.shaping()}),
+        find_suite(brief.slot.suite, site_path().parent),
+    )
+    words = [f"--{name}={value}" for name, value in (("vllm-version", vllm_version), ("soak", soak)) if value]
+    job = Job(
+        Reference(name=old.model, revision=old.commit),
+        brief,
+        path.stem,
+        load_suite(path),
+        shlex.join(["dropgate", "rehearse", slot, *words, *(f"--vllm-arg={arg}" for arg in vllm_args or ())]),
+        parameters,
+        kind="rehearsal",
+        barred=bar(brief),
+        held_back=bar(brief) or ("There is nothing to promote: the candidate is the same." if new == old else WAITS),
+        here=here or "--chat-template" in added,
+    )
+    return Rehearsal(job, version, old, new)
+
+
+def fetch(rehearsal: Rehearsal, registry: Registry) -> Staged[Inspection]:
+    old, version = rehearsal.old, rehearsal.version
+    checkpoint = weights.own_copy(old) or weights.fetch(registry, version, old)
+    inspection = replace(inspection_of(rehearsal.new, checkpoint), flags=rehearsal.job.brief.flags)
+    record = {"commit": old.commit, "digest": old.digest, "incumbent_version": version.version}
+    return Staged(inspection, f"version {version.version}, {old.model} on {old.engine}", record=record)
+
+
+def restack(rehearsal: Rehearsal, inspection: Inspection, fitted: Fitted, workload: Workload) -> Staged[Launch]:
+    candidate = rehearsal.new.model_copy(update={"flags": fitted.flags.shaping()})
+    launch = launch_of(candidate, inspection.checkpoint, rehearsal.job.brief, workload, fitted.flags.placement())
+    record = {"candidate": candidate, "placement": str(launch.placement)}
+    return Staged(launch, f"{candidate.engine} {candidate.flags}", record=record)
+
+
+def before(rehearsal: Rehearsal, workload: Workload, registry: Registry, bench: Bench) -> Staged[Before]:
+    """The old stack's answers: stored ones where its driver has gone, and otherwise from booting it if need be."""
+    job, old, machine = rehearsal.job, rehearsal.old, rehearsal.job.brief.machine
+    check_runs_on(old.engine, on_cpu=machine.card.is_cpu)
+    stored, context = _stored_imprint(rehearsal, registry), min(old.context_tokens, rehearsal.new.context_tokens)
+    gone = stored is not None and (stored.stack.driver, stored.stack.cuda) != (machine.driver, machine.cuda)
+    evidence = Evidence(evidence_key(old, machine))
+    then = (
+        Evidence(evidence_key(old, machine.model_copy(update={"driver": stored.stack.driver}))) if stored else evidence
+    )
+    tally, findings = stored_tally(workload, old, then, registry), []
+    if gone and not tally.gate.settled:
+        findings.append(warn("no-baseline", "The old driver never ran this suite, so only drift is held against it."))
+        tally = stored_tally(workload, old, evidence, registry)
+    if not gone and (text := evidence.note(imprint.FILE_NAME)) and not (stored and stored.thorough):
+        stored = Imprint.model_validate_json(text)
+    taken = stored and stored.within(context)
+    if taken and not gone and not (taken.thorough and taken == stored):
+        taken = None
+    record: dict[str, object] = {}
+    if booted := taken is None or not tally.gate.settled:
+        launch, rendering = boot_incumbent(job, registry, rehearsal.version, old, tally.workload, bench)
+        if not tally.gate.settled:
+            answer(bench, launch, rendering, tally, evidence)
+            record = keep_replies(tally, evidence, bench)
+    if taken is None:
+        taken = imprint_of(launch, bench, thorough=True, context_tokens=context)
+        if context == old.context_tokens:
+            evidence.keep_note(imprint.FILE_NAME, taken.model_dump_json())
+    bench.stop()
+    summary = f"{old.engine}, " + ("booted again" if booted else f"as stored under driver {taken.stack.driver}")
+    return Staged(
+        Before(Baseline.of(tally, registry.scores(job.brief.slot_name)), taken), summary, tuple(findings), record
+    )
+
+
+@nan_blocks
+def drift(job: Job, trial: Trial, old: Before, bench: Bench) -> Staged[None]:
+    samples = old.imprint.samples
+    traces = bench.use(lambda client: replay(client, samples))
+    parts = weigh(by_part(samples, traces), old.imprint.noise, job.brief.slot.policy.max_drift_kl)
+    ranked = sorted(
+        ((measure_drift(sample.trace, trace), sample, trace) for sample, trace in zip(samples, traces, strict=True)),
+        key=lambda each: -each[0].kl,
+    )
+
+    async def described(client: Client) -> list[Divergence]:
+        found = []
+        for measured, sample, trace in ranked[:SHOWN]:
+            place, was, now = worst_place(sample.trace, trace)
+            after = await client.detokenize([*sample.prompt, *sample.trace.tokens[:place]][-24:])
+            words = [await client.detokenize([token]) for token in (was, now)]
+            found.append(
+                Divergence(
+                    part=sample.part, prompt=sample.text, kl=measured.kl, after=after, was=words[0], now=words[1]
+                )
+            )
+        return found
+
+    overall = measure_drift(joined(sample.trace for sample in samples), joined(traces))
+    changed = stack_of(trial.launch, bench.figures).changes_since(old.imprint.stack)
+    findings = (*judge_drift(parts), note("stack-changed", "; ".join(changed) or "Nothing has changed."))
+    record = {"drift": overall, "drift_parts": parts, "diverged": tuple(bench.use(described)), "changed": changed}
+    return Staged(None, ", ".join(f"{part.part} KL {part.kl:.4f}" for part in parts), findings, record)
+
+
+def _stored_imprint(rehearsal: Rehearsal, registry: Registry) -> Imprint | None:
+    """This host's before another's; the latest rehearsal's, else the first triage's, which no later one may mask."""
+    machine = rehearsal.job.brief.machine
+    runs = registry.recent_runs(100, reference=reference_key(rehearsal.old, machine))
+    good = [run for run in runs if run.verdict == Verdict.PASS or run.promoted]
+    good = [run for run in good if run.host == machine.name] or good
+    if (run := next((run for run in good if run.kind == "rehearsal"), good[-1] if good else None)) is None:
+        return None
+    with registry.artifact(run.run_id, imprint.FILE_NAME) as path:
+        return Imprint.model_validate_json(path.read_bytes()) if path else None

@@ -1,0 +1,43 @@
+"""A verdict in a few lines of Markdown, for MLflow and Prefect. Strangers' text stays text in it."""
+
+import re
+import textwrap
+
+from dropgate.findings import as_plain_text
+from dropgate.gate.explain import show_difference, show_score
+from dropgate.registry import report
+from dropgate.registry.outcome import Outcome
+
+TASKS_SHOWN = 12
+
+
+def run_description(outcome: Outcome) -> str:
+    head = f"**{outcome.verdict.value.upper()}** at {outcome.stage}, for slot {as_markdown_text(outcome.slot)}."
+    parts = [f"{head} {as_markdown_text(outcome.reason[:600])}"]
+    for label, text in (("Accepted", outcome.accepted), ("Next", outcome.next_step)):
+        parts += [f"**{label}:** {as_markdown_text(text[:400])}"] if text else []
+    links = {
+        "Full report": outcome.url and f"{outcome.url}/artifacts/{report.FILE_NAME}",
+        "Prefect run": outcome.flow_run_url,
+    }
+    parts.append(" \u00b7 ".join(f"[{label}]({address})" for label, address in links.items() if address))
+    rows = [
+        " | ".join(
+            ("", as_markdown_text(task.name), show_score(task, task.score), show_difference(task), task.verdict, "")
+        ).strip()
+        for task in outcome.tasks[:TASKS_SHOWN]
+    ]
+    if rows:
+        parts.append("\n".join(["| Task | Score | Difference | Verdict |", "|---|---|---|---|", *rows]))
+    return "\n\n".join(parts)
+
+
+def as_markdown_text(text: str) -> str:
+    """Character references, since MLflow's Markdown knows few backslash escapes. Addresses do not become links."""
+    marked = r"[\\`*\[\]<>!|&#~$]|_(?!(?<=[^\W_]_)[^\W_])|:(?=\S)|@|(?<=www)\."
+    return re.sub(marked, lambda match: f"&#{ord(match[0])};", " ".join(as_plain_text(text).split()))
+
+
+def as_code(text: str) -> str:
+    """Indented, since text could close a fence."""
+    return textwrap.indent(as_plain_text(text), "    ", lambda _: True)
