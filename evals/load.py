@@ -16,6 +16,8 @@ from typing import Any
 from vllm.benchmarks import serve
 from vllm.benchmarks.datasets import SampleRequest
 
+LEAST_PILOT = 6
+
 
 def requests_of(job: dict[str, Any], count: int) -> list[Any]:
     """Each has a cache salt of its own: a prompt that comes round again must not look free."""
@@ -27,7 +29,7 @@ def requests_of(job: dict[str, Any], count: int) -> list[Any]:
             expected_output_len=job["max_tokens"],
             **({"request_overrides": {"cache_salt": secrets.token_hex(8)}} if salted else {}),
         )
-        for prompt in random.choices(job["prompts"], k=count)
+        for prompt in random.SystemRandom().choices(job["prompts"], k=count)
     ]
 
 
@@ -42,9 +44,10 @@ def measure(job: dict[str, Any], concurrency: int, count: int) -> dict[str, Any]
 def main(job: dict[str, Any]) -> None:
     for concurrency in job["concurrency"]:
         # The benchmark takes a number of requests, not a time. A first wave warms the engine and sizes the rest.
-        pilot = measure(job, concurrency, concurrency)
+        first = max(concurrency, LEAST_PILOT)
+        pilot = measure(job, concurrency, first)
         waves = max(round(job["seconds_each"] / pilot["duration"]) - 1, 1)
-        result = measure(job, concurrency, concurrency * waves) if pilot["completed"] else pilot
+        result = measure(job, concurrency, first * waves) if pilot["completed"] else pilot
         with Path(job["results"]).open("a") as results:
             results.write(json.dumps({k: v for k, v in result.items() if isinstance(v, int | float)}) + "\n")
 

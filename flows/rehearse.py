@@ -2,7 +2,6 @@
 
 from prefect import flow
 
-from dropgate.config.units import seconds_of
 from dropgate.fleet.dispatch import movable
 from dropgate.pipeline import soaking
 from dropgate.pipeline.converting import Reference
@@ -25,7 +24,6 @@ def rehearse(
     here: bool = False,
 ) -> Outcome:
     """`soak` is a duration such as 48h. A pass waits for `promote`."""
-    soak_s = seconds_of("soak", soak)
     rehearsal = plan_rehearsal(slot, vllm_version, vllm_args, soak, here)
     job = rehearsal.job
     with Run(job) as run:
@@ -40,8 +38,8 @@ def rehearse(
         run.stage(drift, job, trial, old, run.bench)
         run.stage(probe, trial, run.bench)
         run.stage(evaluate, job, trial, run.registry, run.bench)
-        if soak_s:
-            run.stage(soaking.soak, job, trial, old, soak_s, run.live, run.bench)
+        if rehearsal.soak_s:
+            run.stage(soaking.soak, job, trial, old, rehearsal.soak_s, run.live, run.bench)
         run.stage(record, trial, run.bench)
     forget_rehearsal(run.outcome.evidence)
     return run.outcome

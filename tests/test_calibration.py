@@ -100,3 +100,10 @@ def test_drift_is_exact_where_the_listed_tokens_hold_all_the_mass():
     drift = measure_drift(trace(0.8, 0.6), trace(0.8, 0.4))
     assert (drift.top1_agreement, drift.likelihood_lost) == (0.5, pytest.approx(math.log(1.5) / 2))
     assert drift.kl == pytest.approx(0.2 * math.log(1.5) / 2)
+
+
+def test_a_file_past_the_limit_is_refused_unread(tmp_path):
+    with (tmp_path / "huge.jsonl").open("wb") as file:
+        file.truncate(2**33)
+    with pytest.raises(InputError, match="limit of 4,096 MiB"):
+        load_calibration(CalibrationChoice(file=tmp_path / "huge.jsonl"), ())

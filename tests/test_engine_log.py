@@ -61,3 +61,16 @@ def test_an_error_that_vllm_survived_is_not_the_cause():
 
 def test_a_killed_engine_is_the_hosts_fault():
     assert root_cause("Loading weights\n", 137).fault == "host"
+
+
+@pytest.mark.parametrize(
+    ("line", "raised"),
+    [
+        ("RuntimeError: CUDA error: an illegal memory access was encountered", True),
+        ("!!!!!!! Segfault encountered !!!!!!!", True),
+        ("RuntimeError: Executor failed.", False),
+        ("TimeoutError: RPC call to execute_model timed out.", False),
+    ],
+)
+def test_a_crash_is_told_from_the_loss_of_a_worker(line, raised):
+    assert root_cause(f"{CORE}{line}\n", 1).raised == raised

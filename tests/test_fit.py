@@ -155,7 +155,7 @@ def test_what_vllm_refuses_is_named(config, gpu, flags, code):
 
 def test_tensor_parallelism_without_nvlink_draws_a_warning():
     assert "no-nvlink" in codes(plan(LLAMA_8B, "rtx-pro-6000", "-tp 2").findings, "warn")
-    assert not plan(LLAMA_8B, "h100-nvl", "-tp 2").findings
+    assert not plan(LLAMA_8B, "h100-nvl", "-tp 2 --gpu-memory-utilization 0.92").findings
 
 
 def test_an_unknown_architecture_is_marked_and_never_surely_refused_for_its_cache():

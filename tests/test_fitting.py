@@ -119,7 +119,7 @@ def test_a_gap_over_5_percent_is_a_finding(fitted):
 
 def test_long_likelihood_texts_get_batches_whose_logits_fit_beside_vllm(fitted, large):
     value = fitted("vllm_args: -q fp8").value
-    assert not launched(value, large, 500).placement.given
+    assert str(launched(value, large, 500).placement) == "--gpu-memory-utilization 0.92"
     tokens = launched(value, large, 8000).placement.count("--max-num-batched-tokens")
     assert tokens * 128256 * 12 / 2**30 < 0.08 * 94.97
 

@@ -153,7 +153,7 @@ def test_a_real_nvfp4_conversion_is_booted_scored_logged_and_turned_down(first, 
     """A 135M model really is hurt by NVFP4."""
     result = run("triage", SMALL, "--quantize", "nvfp4", "--json")
     answer = json.loads(result.stdout)
-    assert (answer["verdict"] in ("fail", "inconclusive"), answer["stage"]) == (True, "evaluate"), result.stderr
+    assert (answer["verdict"], answer["stage"]) in (("fail", "evaluate"), ("inconclusive", "verdict")), result.stderr
     assert (answer["kernel_path"], answer["promoted"], in_production(client)) == ("emulated", False, 1)
     assert 0.4 < answer["drift"]["top1_agreement"] < 0.85 and answer["drift"]["kl"] > 0.05
     assert all(task["recovery_percent"] is not None for task in answer["against_source"])

@@ -7,16 +7,20 @@ import pytest
 
 from dropgate import InputError
 from dropgate.config.site import Targets
-from dropgate.errors import ElsewhereError
+from dropgate.engine.bench import Bench
+from dropgate.engine.log import RootCause
+from dropgate.errors import ElsewhereError, EngineLostError
 from dropgate.evaluation.prompts import read_prompts
 from dropgate.gate.drift import Drift, Trace, judge_drift, measure_drift, weigh
 from dropgate.gate.soak import Round, judge_soak
 from dropgate.hardware.health import Monitor
+from dropgate.pipeline.aftermath import release_card
 from dropgate.pipeline.job import plan_brief
 from dropgate.speed.driving import check_host
 from dropgate.speed.figures import Level, judge_targets
 from tests.support.command import run_json
 from tests.support.nvml import fake_cards
+from tests.support.records import passed
 
 
 def said(findings):
@@ -63,13 +67,15 @@ def test_drift_is_judged_on_its_worst_part_whichever_way_likelihood_moves(kl, lo
         ({"errors": 50}, 0, 60, {"soak-errors": "block"}),
         ({"errors": 50, "death": "killed"}, 0, 60, {"engine-died": "hold"}),
         ({"death": "illegal memory access", "crashed": True}, 0, 60, {"engine-died": "block"}),
+        ({"requests": {"refused": 50}}, 0, 60, {"soak-errors": "warn"}),
         ({}, 0.1, 60, {"memory-growth": "hold"}),
         ({}, 0.1, 1, {"memory-growth": "warn"}),
     ],
 )
 def test_what_a_soak_reports(last, growth, round_s, expected):
     rounds = [
-        Round(elapsed_s=n * round_s, requests={"plain": 100}, errors=0, memory_gib=10 + n * growth) for n in range(100)
+        Round(elapsed_s=n * round_s, requests={"plain": 100}, errors=0, memory_gib=10 + n * growth, card_gib=90)
+        for n in range(100)
     ]
     assert said(judge_soak([*rounds[:-1], rounds[-1].model_copy(update=last)])) == expected
 
@@ -86,6 +92,17 @@ def test_a_throttled_card_is_a_warning_about_the_host_and_a_memory_error_is_our_
         uncorrected[0] += 1
     assert (said(monitor.health.findings("bench")), monitor.health.hottest_c) == (expected, 88)
     assert "1 uncorrected" in monitor.health.fault("bench").message
+
+
+@pytest.mark.parametrize(
+    ("kind", "raised", "severity"),
+    [("rehearsal", True, "block"), ("rehearsal", False, "hold"), ("triage", True, "warn")],
+)
+def test_an_engine_that_keeps_dying_fails_only_a_rehearsal_and_only_by_its_own_error(tmp_path, kind, raised, severity):
+    bench, lost = Bench(tmp_path), EngineLostError("gone")
+    bench.deaths.append(RootCause(fault="host", text="why", raised=raised))
+    outcome, error = release_card(bench, plan_brief().machine, passed("chat", "a/b", kind=kind), lost)
+    assert (said(outcome.findings), error) == ({"engine-died": severity}, None if severity == "block" else lost)
 
 
 def test_targets_are_judged_at_their_own_concurrency():

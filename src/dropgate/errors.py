@@ -53,6 +53,10 @@ class EngineLostError(InfrastructureError):
     """The engine died or stopped answering."""
 
 
+class EngineHungError(EngineLostError):
+    """Its front end may still answer."""
+
+
 class RequestRefusedError(InfrastructureError):
     """The engine answered a request with an error."""
 

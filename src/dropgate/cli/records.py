@@ -44,10 +44,10 @@ def status(
         }
         slot_rows = [(name, *_slot_cells(held)) if held else (name, "", "empty") for name, held in slots.items()]
         run_rows = [
-            (time.strftime("%b %d %H:%M", time.localtime(r.started_s)), r.slot, r.model, r.verdict, r.stage, r.run_id)
+            (time.strftime("%b %d %H:%M", time.localtime(r.started_s)), r.slot, r.name, r.verdict, r.stage, r.run_id)
             for r in runs
         ]
-        verdicts = table(("when", "slot", "model", "verdict", "stage", "run"), run_rows)
+        verdicts = table(("when", "slot", "what", "verdict", "stage", "run"), run_rows)
         first = plain("No verdicts yet. Start with: dropgate triage MODEL")
         terminal.answer(
             data,

@@ -7,7 +7,7 @@ import typer
 from dropgate.cli.options import AsJson, Detach, Here, Slot, Verbose, VllmArgs
 from dropgate.cli.terminal import command, plain
 from dropgate.cli.triage import judge
-from dropgate.cli.views import link_line, table
+from dropgate.cli.views import link_view, table
 from dropgate.config.units import seconds_of
 from dropgate.errors import InputError
 
@@ -72,4 +72,6 @@ def loadtest(
         ]
         headings = ("at once", "requests", "first token", "between tokens", "latency", "tokens/s", "cost a million")
         shown = (plain("Times are p50 / p99, in ms.", "dim"), table(headings, rows), plain(f"\n{test.summary}"))
-        terminal.answer(test.model_dump(mode="json"), *shown, link_line(test.url), code=int(test.targets_hold is False))
+        terminal.answer(
+            test.model_dump(mode="json"), *shown, *link_view(test.url), code=int(test.targets_hold is False)
+        )

@@ -80,13 +80,12 @@ def outcome_view(outcome: "Outcome") -> list[RenderableType]:
     shown.append(verdict_line(outcome.verdict, outcome.reason))
     if outcome.next_step:
         shown.append(plain(f"Next: {outcome.next_step}"))
-    if outcome.url:
-        shown.append(link_line(outcome.url))
-    return shown
+    return [*shown, *link_view(outcome.url)]
 
 
-def link_line(url: str | None) -> Text:
-    return plain(f"MLflow: {url}" + ("" if has_own_server() else " (after `dropgate ui`)"))
+def link_view(url: str | None) -> Iterator[Text]:
+    if url:
+        yield plain(f"MLflow: {url}" + ("" if has_own_server() else " (after `dropgate ui`)"))
 
 
 def _rehearsal_view(outcome: "Outcome") -> Iterator[RenderableType]:

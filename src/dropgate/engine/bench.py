@@ -13,13 +13,21 @@ from dropgate.engine.client import ATTEMPTS, Client, Endpoint
 from dropgate.engine.lease import DEFAULT_SHARE, lease
 from dropgate.engine.log import BootFigures, RootCause
 from dropgate.engine.server import Launch, Server
-from dropgate.errors import EngineLostError, InfrastructureError, InputError, RequestRefusedError, TransientError
+from dropgate.errors import (
+    EngineHungError,
+    EngineLostError,
+    InfrastructureError,
+    InputError,
+    RequestRefusedError,
+    TransientError,
+)
 from dropgate.findings import Finding, block
 from dropgate.hardware.health import Health, Monitor
 from dropgate.hardware.machine import Machine
 
 T = TypeVar("T")
 DYING_S = 10
+LOG_NAME = "engine.log"
 
 
 class Bench:
@@ -33,6 +41,8 @@ class Bench:
         self._server: Server | None = None
         self._running: tuple[Launch, str] | None = None
         self.figures = BootFigures()
+        self.deaths: list[RootCause] = []
+        """Of the candidate's engine, under `use`."""
 
     def __enter__(self) -> Self:
         return self
@@ -71,7 +81,7 @@ class Bench:
         """Its engine and converter have then been stopped, whatever they were doing."""
         return time.time() >= self._closes_s
 
-    def boot(self, launch: Launch, log_name: str = "engine.log") -> Finding | None:
+    def boot(self, launch: Launch, log_name: str = LOG_NAME) -> Finding | None:
         """Returns a finding when the model is why vLLM did not start, and raises when we are."""
         self.stop()
         self.lease(launch.machine, float(launch.placement.text("--gpu-memory-utilization") or DEFAULT_SHARE))
@@ -88,22 +98,30 @@ class Bench:
     def use(self, work: Callable[[Client], Awaitable[T]]) -> T:
         """Runs `work` against the engine. If the engine dies or hangs it is restarted once, and `work` runs again."""
         try:
-            return asyncio.run(_with_client(self.endpoint, work))
+            return self.attempt(work, ATTEMPTS)
         except (EngineLostError, RequestRefusedError) as error:
             if isinstance(error, RequestRefusedError) and error.status < 500:
                 raise
-            self._check_window()
+            self._note_death(error)
             progress.say(f"{error} Restarting the engine, once.")
         self.restart()
         try:
-            return asyncio.run(_with_client(self.endpoint, work))
+            return self.attempt(work, ATTEMPTS)
         except EngineLostError as error:
-            said = f" The log says: {cause.text}" if (cause := self.cause_of_death()) else ""
+            said = f" The log says: {cause.text}" if (cause := self._note_death(error)) else ""
             raise EngineLostError(f"{error} It had been restarted once already.{said}", "See its log.") from error
 
-    def attempt(self, work: Callable[[Client], Awaitable[T]]) -> T:
-        """As `use`, but nothing is tried twice, so every failure is seen."""
-        return asyncio.run(_with_client(self.endpoint, work, attempts=1))
+    def attempt(self, work: Callable[[Client], Awaitable[T]], attempts: int = 1) -> T:
+        """As `use`, but by default nothing is tried twice, so every failure is seen."""
+        if self._server:
+            self._server.note_well()
+        return asyncio.run(_with_client(self.endpoint, work, attempts))
+
+    def _note_death(self, error: InfrastructureError) -> RootCause | None:
+        cause = self.cause_of_death(error)
+        if cause and self._running and self._running[1] == LOG_NAME:
+            self.deaths.append(cause)
+        return cause
 
     def restart(self) -> None:
         if self._running is None:
@@ -111,9 +129,11 @@ class Bench:
         if finding := self.boot(*self._running):
             raise InfrastructureError(f"The engine did not come back. {finding.message}")
 
-    def cause_of_death(self, *, suspect: bool = False) -> RootCause | None:
-        """None while it lives. A front end outlasts its engine by some seconds, which a `suspect` one is given."""
-        deadline = time.monotonic() + DYING_S * suspect
+    def cause_of_death(self, symptom: InfrastructureError | None) -> RootCause | None:
+        """None while it lives. A front end outlasts its engine by some seconds, which it is given after a symptom."""
+        if isinstance(symptom, EngineHungError):
+            return RootCause(fault="host", text=symptom.message)
+        deadline = time.monotonic() + (DYING_S if symptom else 0)
         while self.healthy and time.monotonic() < deadline:
             time.sleep(0.5)
         self._check_window()
@@ -135,7 +155,7 @@ class Bench:
             raise InfrastructureError("The host's window has closed.")
 
 
-async def _with_client(endpoint: Endpoint, work: Callable[[Client], Awaitable[T]], attempts: int = ATTEMPTS) -> T:
+async def _with_client(endpoint: Endpoint, work: Callable[[Client], Awaitable[T]], attempts: int) -> T:
     async with Client(endpoint, attempts) as client:
         return await work(client)
 

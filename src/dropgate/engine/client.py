@@ -13,7 +13,7 @@ from typing import Any, Self
 import aiohttp
 from tenacity import AsyncRetrying, retry_if_exception, stop_after_attempt, wait_exponential
 
-from dropgate.errors import EngineLostError, RequestRefusedError
+from dropgate.errors import EngineHungError, EngineLostError, RequestRefusedError
 from dropgate.values import Frozen
 
 SERVED_NAME = "candidate"
@@ -198,10 +198,11 @@ class Client:
         with suppress(aiohttp.ClientError, TimeoutError):
             counters = await self.counters()
             tokens = counters.get("prompt_tokens_total", 0) + counters.get("generation_tokens_total", 0)
+            tokens += counters.get("kv_cache_usage_perc", 0)  # A prompt is counted only when its prefill is over.
             if tokens != self._tokens_seen:
                 self._tokens_seen, self._last_progress = tokens, time.monotonic()
         if time.monotonic() - self._last_progress > STALL_S:
-            raise EngineLostError(f"The engine processed no token for {STALL_S:.0f} s.")
+            raise EngineHungError(f"The engine processed no token for {STALL_S:.0f} s.")
 
 
 def _finished(answer: Any) -> Any:

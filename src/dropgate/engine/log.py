@@ -12,6 +12,8 @@ _PREFIX = re.compile(
 )
 _EXCEPTION = re.compile(r"^(?:[\w.]+\.)?\w*(?:Error|Exception)\b(?::|$)")
 _ECHO = re.compile(r"See root cause above|See stack trace for root cause|initialization failed|EngineDeadError")
+_LOST_WORKER = re.compile(r"RuntimeError: (cancelled|Executor failed)|RPC call to .* timed out")
+_NATIVE_CRASH = re.compile(r"Segfault|Segmentation fault|terminate called|Fatal Python error")
 OUT_OF_MEMORY = re.compile(r"KV cache|cache blocks|out of memory")
 _FAULTS: tuple[tuple[Fault, str], ...] = (
     ("flags", r"error: (unrecognized arguments|argument |ambiguous option)|invalid (tool call|reasoning) parser"),
@@ -73,7 +75,13 @@ def root_cause(log: str, status: int | None = None) -> RootCause:
     logged_as_warning = ["WARNING " in line[:60] for line in log.splitlines()]
     for index, line in enumerate(lines):
         is_error = _EXCEPTION.match(line) or re.match(r"\S+( serve)?: error: ", line)
-        if not is_error or _ECHO.search(line) or logged_as_warning[index] or _was_handled(lines, index):
+        if (
+            not is_error
+            or _ECHO.search(line)
+            or _LOST_WORKER.search(line)
+            or logged_as_warning[index]
+            or _was_handled(lines, index)
+        ):
             continue
         detail = lines[index + 1 : index + 3] if "validation error" in line else []
         text = " ".join(" ".join([line, *detail]).split())[:600]
@@ -84,6 +92,8 @@ def root_cause(log: str, status: int | None = None) -> RootCause:
         return RootCause(
             fault=fault or ("model" if any(map(_MODEL_CODE.search, frames)) else "host"), text=text, raised=True
         )
+    if crash := next(filter(_NATIVE_CRASH.search, lines), None):
+        return RootCause(fault="host", text=crash.strip()[:300], raised=True)
     if status == 137:
         return RootCause(fault="host", text="the process was killed, most likely for lack of host memory")
     last = next((line for line in reversed(lines) if line.strip()), "it wrote nothing")

@@ -69,7 +69,7 @@ def environment(launch: Launch, key: str) -> dict[str, str]:
 class Server:
     def __init__(self, launch: Launch, log: Path) -> None:
         self._scratch = Path(tempfile.mkdtemp(prefix=".engine-", dir=log.parent))
-        self._log = log
+        self._log, self._well_at = log, 0
         model = launch.checkpoint.linked_into(self._scratch / "model")
         template_file = self._scratch / "chat_template.jinja"
         template_file.write_text(launch.candidate.flags.text("--chat-template") or "", encoding="utf-8")
@@ -105,7 +105,13 @@ class Server:
         return self._child.resident_bytes
 
     def cause_of_death(self) -> RootCause:
-        return root_cause(self._child.output(last_bytes=4 * MIB), self._child.status)
+        recent = min(self._log.stat().st_size - self._well_at, 4 * MIB)
+        return root_cause(self._child.output(last_bytes=max(recent, 1)), self._child.status)
+
+    def note_well(self) -> None:
+        """Nothing that it has logged so far is why it dies later."""
+        if self.alive:
+            self._well_at = self._log.stat().st_size
 
     def stop(self) -> None:
         self._child.stop()

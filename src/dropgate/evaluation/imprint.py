@@ -22,6 +22,7 @@ CUE_TOKENS = 12
 class Stack(Frozen):
     engine: str
     flags: str
+    placement: str
     host: str
     gpu: str
     driver: str
@@ -80,6 +81,7 @@ async def take_imprint(client: Client, stack: Stack, context_tokens: int, *, tho
     if thorough:
         samples += await at_full_context(client, context_tokens, length)
         noise = {part: drift.kl for part, drift in by_part(samples, await replay(client, samples, at_once=3)).items()}
+        noise["full-context"] = max(noise.values())  # It has few tokens, and little company in its batch.
     return Imprint(stack=stack, samples=tuple(samples), noise=noise)
 
 
@@ -103,8 +105,11 @@ async def at_full_context(client: Client, context_tokens: int, length: int) -> l
 async def replay(client: Client, samples: Sequence[Sample], *, at_once: int = 64) -> list[Trace]:
     """This engine's distributions on the samples' own tokens."""
     salt = secrets.token_hex(8)  # So that nothing comes from the prefix cache of an earlier pass.
-    short = await _limited([_again(client, s, salt) for s in samples if s.part != "full-context"], at_once)
-    return short + [await _again(client, sample, salt) for sample in samples if sample.part == "full-context"]
+    short, long = await asyncio.gather(
+        _limited([_again(client, s, salt) for s in samples if s.part != "full-context"], at_once),
+        _limited([_again(client, s, salt) for s in samples if s.part == "full-context"], 1),  # They share a prefix.
+    )
+    return short + long
 
 
 def by_part(samples: Sequence[Sample], traces: Sequence[Trace]) -> dict[Part, Drift]:

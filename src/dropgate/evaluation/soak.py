@@ -11,9 +11,9 @@ from itertools import cycle
 from dropgate.conversion.calibration import Conversation
 from dropgate.engine.candidate import Candidate
 from dropgate.engine.client import Client
-from dropgate.errors import EngineLostError, RequestRefusedError
+from dropgate.errors import EngineHungError, EngineLostError, RequestRefusedError
 from dropgate.evaluation.prompts import as_text
-from dropgate.gate.soak import Round
+from dropgate.gate.soak import REFUSED, Round
 
 KINDS = ("plain", "streamed", "cancelled", "plain", "streamed", "long")
 
@@ -46,8 +46,12 @@ async def load(
             kind = next(kinds)
             try:
                 await ask(kind)
+            except EngineHungError:
+                raise
             except (EngineLostError, RequestRefusedError) as error:
-                if "maximum context length" not in error.message:
+                if isinstance(error, RequestRefusedError) and error.status == 400:
+                    kind = REFUSED  # The prompt's fault: too long, or in an order that the template forbids.
+                else:
                     errors.append(error.message)
                 if isinstance(error, EngineLostError):
                     return

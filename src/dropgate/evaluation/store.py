@@ -15,6 +15,8 @@ from dropgate.hardware.machine import Machine
 from dropgate.values import fingerprint
 
 FORMAT = 1
+REHEARSAL = "-rehearsal"
+"""A rehearsal keeps its replies apart, and only until its verdict: the incumbent's own are what it is held against."""
 SCHEMA = f"""
 PRAGMA journal_mode = WAL;
 CREATE TABLE IF NOT EXISTS replies (evidence TEXT, request TEXT, reply TEXT, PRIMARY KEY (evidence, request));

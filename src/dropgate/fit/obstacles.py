@@ -75,6 +75,9 @@ def _link(setup: Setup) -> Iterator[Finding]:
             f"{setup.tensor_parallel} x {setup.gpu} have no NVLink, so tensor parallelism crosses PCIe in every layer.",
             "Prefer one card or --pipeline-parallel-size.",
         )
+    if setup.release.fills_the_card and "--gpu-memory-utilization" not in setup.flags and not setup.card.is_cpu:
+        message = f"The plan is for --gpu-memory-utilization {setup.utilization:g}, which a triage passes."
+        yield note("utilisation-assumed", message, "Left unset, this vLLM takes all but a GiB or two of the card.")
     if setup.utilization >= 0.95 and not setup.card.is_cpu:
         message = f"At a utilisation of {setup.utilization:g}, vLLM has run out of memory after passing its own check."
         yield warn("little-headroom", message, "Use 0.92, or a lower --max-num-seqs.")

@@ -16,6 +16,11 @@ class Release:
         return 0.92 if self.number >= (0, 20) else 0.9
 
     @property
+    def fills_the_card(self) -> bool:
+        """With no utilisation given, it grows the KV cache into all that it measures as free. 0.32 does not."""
+        return self.number >= (0, 35)
+
+    @property
     def sorts_logits(self) -> bool:
         """Top-k and top-p sorted the whole vocabulary, with 64-bit indices."""
         return self.number < (0, 17)

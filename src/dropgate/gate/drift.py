@@ -69,7 +69,7 @@ def judge_drift(parts: Sequence[WeighedDrift], when: str = "") -> Iterator[Findi
     """The same weights should give the same distribution, so it makes no difference which way likelihood moves."""
     worst = max(parts, key=lambda part: part.kl / part.threshold_kl)
     message = (
-        f"Over {worst.part}{when}, its distributions lie a KL of {worst.kl:.4f} from the old stack's, with "
+        f"Its distributions have drifted{when}: a KL of {worst.kl:.4f} from the old stack's ({worst.part}), with "
         f"{worst.top1_agreement:.1%} top-1 agreement; noise and rounding explain {worst.threshold_kl:.4f}."
     )
     fix = "Read the prompts that diverged. If the change is lossy on purpose, set the slot's policy.max_drift_kl."

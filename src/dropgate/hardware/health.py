@@ -34,7 +34,11 @@ class Health(Frozen):
 
     def fault(self, host: str) -> InfrastructureError | None:
         message = f"The cards of {host} had {self.uncorrected_errors:,} uncorrected memory errors during the run."
-        return InfrastructureError(message, "Mend the card, then pass --fresh.") if self.uncorrected_errors else None
+        return (
+            InfrastructureError(message, "Its replies were discarded. Mend the card, and run it again.")
+            if self.uncorrected_errors
+            else None
+        )
 
 
 class Monitor:

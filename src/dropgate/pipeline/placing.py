@@ -49,9 +49,10 @@ def place(model: Model, flags: Flags, machine: Machine, brief: Brief, convert: s
     )
     if setup.cards > machine.cards and machine.name != production_of(brief).name:
         setup = replace(setup, flags=setup.flags.without(*LAYOUT))  # That layout is meant for production.
-    setups = [_on_cpu(setup) if machine.card.is_cpu else setup]
+    # The utilisation is always given: left unset, later releases take the whole card, and the plan would not hold.
+    setups = [_on_cpu(setup) if machine.card.is_cpu else setup.with_flags(gpu_memory_utilization=setup.utilization)]
     if "--tensor-parallel-size" not in setup.flags and setup.cards == 1:
-        setups += [setup.with_flags(tensor_parallel_size=count) for count in (2, 4, 8) if count <= machine.cards]
+        setups += [setups[0].with_flags(tensor_parallel_size=count) for count in (2, 4, 8) if count <= machine.cards]
     placed = [Placed(machine, each, make_plan(each).model_copy(update={"host": machine.name})) for each in setups]
     workable = [each for each in placed if each.plan.answer != "impossible"] or placed[:1]
     return next((each for each in placed if each.plan.answer == "fits"), workable[-1])

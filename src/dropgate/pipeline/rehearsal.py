@@ -1,11 +1,14 @@
 """The stages that only a rehearsal has: the incumbent on its old stack, and how far the new one lies from it."""
 
+import math
 import shlex
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from dropgate.checkpoint.source import Reference
 from dropgate.config.site import EngineChoice, site_path
+from dropgate.config.units import seconds_of
 from dropgate.engine.bench import Bench
 from dropgate.engine.candidate import Candidate
 from dropgate.engine.client import Client
@@ -41,6 +44,7 @@ class Rehearsal:
     version: Version
     old: Candidate
     new: Candidate
+    soak_s: float
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,7 @@ def plan_rehearsal(
             brief = brief.on_version(EngineChoice(version=vllm_version.removeprefix("v")).version or "")
         except ValueError:
             raise InputError(f"{vllm_version!r} is not a whole vLLM version, such as {old.engine.version}.") from None
-    if soak:
+    if soak_s := seconds_of("--soak", soak):
         read_prompts(brief.slot.load.prompts)
     flags = old.flags | brief.flags.placement() | added
     brief = replace(brief, flags=flags, slot=brief.slot.model_copy(update={"fallbacks": ()}))
@@ -83,7 +87,7 @@ def plan_rehearsal(
         held_back=bar(brief) or ("There is nothing to promote: the candidate is the same." if new == old else WAITS),
         here=here or "--chat-template" in added,
     )
-    return Rehearsal(job, version, old, new)
+    return Rehearsal(job, version, old, new, soak_s)
 
 
 def fetch(rehearsal: Rehearsal, registry: Registry) -> Staged[Inspection]:
@@ -95,6 +99,10 @@ def fetch(rehearsal: Rehearsal, registry: Registry) -> Staged[Inspection]:
 
 
 def restack(rehearsal: Rehearsal, inspection: Inspection, fitted: Fitted, workload: Workload) -> Staged[Launch]:
+    machine = rehearsal.job.brief.machine
+    opens_s, closes_s = machine.host.window.span(time.time()) if machine.host.window else (0, math.inf)
+    if rehearsal.soak_s > (closes_s - opens_s) / 2:  # It would start again in every window, and never end.
+        raise InputError(f"The soak is over half as long as the window of {machine.name}.", "Ask for a shorter one.")
     candidate = rehearsal.new.model_copy(update={"flags": fitted.flags.shaping()})
     launch = launch_of(candidate, inspection.checkpoint, rehearsal.job.brief, workload, fitted.flags.placement())
     record = {"candidate": candidate, "placement": str(launch.placement)}
@@ -112,6 +120,9 @@ def before(rehearsal: Rehearsal, workload: Workload, registry: Registry, bench: 
         Evidence(evidence_key(old, machine.model_copy(update={"driver": stored.stack.driver}))) if stored else evidence
     )
     tally, findings = stored_tally(workload, old, then, registry), []
+    if stored is None:
+        message = f"No reference is stored for {machine.gpu}, so both sides ran under the present driver."
+        findings.append(warn("no-reference", message, "Rehearse on a host before its driver changes."))
     if gone and not tally.gate.settled:
         findings.append(warn("no-baseline", "The old driver never ran this suite, so only drift is held against it."))
         tally = stored_tally(workload, old, evidence, registry)
@@ -122,7 +133,8 @@ def before(rehearsal: Rehearsal, workload: Workload, registry: Registry, bench: 
         taken = None
     record: dict[str, object] = {}
     if booted := taken is None or not tally.gate.settled:
-        launch, rendering = boot_incumbent(job, registry, rehearsal.version, old, tally.workload, bench)
+        as_it_was = replace(job, brief=replace(job.brief, flags=job.brief.slot.vllm_args))
+        launch, rendering = boot_incumbent(as_it_was, registry, rehearsal.version, old, tally.workload, bench)
         if not tally.gate.settled:
             answer(bench, launch, rendering, tally, evidence)
             record = keep_replies(tally, evidence, bench)

@@ -21,13 +21,13 @@ from dropgate.engine.lease import check_window
 from dropgate.errors import (
     DropgateError,
     ElsewhereError,
-    InfrastructureError,
     InputError,
     TransientError,
     UnjudgedError,
 )
-from dropgate.findings import Finding, Staged, Verdict, apply_waivers, block, verdict_of, warn
+from dropgate.findings import Finding, Staged, Verdict, apply_waivers, block, verdict_of
 from dropgate.fleet.notifying import notify
+from dropgate.pipeline.aftermath import release_card
 from dropgate.pipeline.job import WAITS, Job, terms_of
 from dropgate.registry import promotion
 from dropgate.registry.markdown import run_description
@@ -81,12 +81,14 @@ class Run:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> bool:
-        error = self._release_card(error)
+        cut_short, error = error is not None, None if isinstance(error, _Ended) else error
+        self.outcome, error = release_card(self.bench, self._job.brief.machine, self.outcome, error)
         if isinstance(error, InputError) and not (self.outcome.boot or self.bench.window_closed):
             self._envelope.discard()
             raise error
-        if error is None or isinstance(error, _Ended):
-            self.outcome = self.outcome.concluded(verdict_of(self.outcome.findings))
+        if error is None:
+            ended = self.outcome.updated(stage=self.outcome.stage if cut_short else "verdict")
+            self.outcome = ended.concluded(verdict_of(self.outcome.findings))
         else:
             self.outcome = self._broken(_as_finding(error))
         if error is not None and not isinstance(error, Exception):
@@ -145,32 +147,12 @@ class Run:
             self.outcome = self.outcome.updated(stages=(*self.outcome.stages, timing))
             progress.listener.stage_ended(name, summary, timing.seconds, ok)
 
-    def _release_card(self, error: BaseException | None) -> BaseException | None:
-        """Returns what ended the run. Whatever broke as the window closed was stopped by that."""
-        try:
-            self.bench.close()
-        except InfrastructureError as trouble:
-            self.outcome = self.outcome.updated(
-                findings=(*self.outcome.findings, warn("not-given-back", trouble.message, trouble.fix))
-            )
-        if health := self.bench.health:
-            findings = (*self.outcome.findings, *health.findings(self.outcome.host))
-            self.outcome = self.outcome.updated(health=health, findings=findings)
-            if error is None or isinstance(error, _Ended):
-                error = health.fault(self.outcome.host) or error
-        if isinstance(error, InfrastructureError) and self.bench.window_closed:
-            try:
-                check_window(self._job.brief.machine)
-            except ElsewhereError as later:
-                return later
-        return error
-
     def _finish(self) -> None:
         passed, held_back, approved = self.outcome.verdict is Verdict.PASS, self._job.held_back, self._job.approved
         if approved and self.outcome.candidate and self.outcome.candidate.id != approved.candidate_id:
             held_back = f"The files, flags or engine are no longer those that were approved. {WAITS}"
         if passed:
-            self.outcome = self.outcome.updated(stage="verdict", next_step=held_back)
+            self.outcome = self.outcome.updated(next_step=held_back)
         try:
             self._envelope.keep(self.outcome)
             self._as_task("verdict", self._deliver)

@@ -7,7 +7,7 @@ from functools import partial
 
 from dropgate import progress
 from dropgate.engine.bench import Bench
-from dropgate.errors import EngineLostError, RequestRefusedError
+from dropgate.errors import EngineLostError, InfrastructureError, RequestRefusedError
 from dropgate.evaluation.imprint import by_part, replay
 from dropgate.evaluation.prompts import read_prompts
 from dropgate.evaluation.soak import load
@@ -46,9 +46,10 @@ def soak(job: Job, trial: Trial, old: Before, seconds: float, live: Live, bench:
         log.write(json.dumps({"format": 1}) + "\n")
         while True:
             latest, last = Round(requests={}, errors=0), time.monotonic() - began + round_s > seconds
+            symptom: InfrastructureError | None = None
             try:
                 latest = bench.attempt(one_round)
-                now = time.monotonic()
+                now, symptom = time.monotonic(), InfrastructureError(latest.first_error) if latest.errors else None
                 if now - checked > min(seconds / 2, DRIFT_EVERY_S) or last:
                     traces = bench.attempt(lambda client: replay(client, samples))
                     parts = weigh(by_part(samples, traces), old.imprint.noise, slot.policy.max_drift_kl)
@@ -56,10 +57,11 @@ def soak(job: Job, trial: Trial, old: Before, seconds: float, live: Live, bench:
                     latest, checked = latest.model_copy(update={"kl": max(p.kl for p in parts)}), time.monotonic()
             except (EngineLostError, RequestRefusedError) as error:
                 latest = latest.model_copy(update={"errors": latest.errors + 1, "first_error": error.message})
+                symptom = error
             health, elapsed_s = bench.health, time.monotonic() - began
             seen: dict[str, object] = {"elapsed_s": round(elapsed_s, 1)}
-            seen["memory_gib"] = bench.resident_bytes / GIB + (health.used_gib if health else 0)
-            if cause := bench.cause_of_death(suspect=latest.errors > 0):
+            seen |= {"memory_gib": bench.resident_bytes / GIB, "card_gib": health.used_gib if health else 0}
+            if cause := bench.cause_of_death(symptom):
                 seen |= {"death": cause.text, "crashed": cause.raised}
             advance(int(100 * elapsed_s / seconds) - int(100 * (rounds[-1].elapsed_s if rounds else 0) / seconds))
             rounds.append(latest.model_copy(update=seen))
@@ -78,5 +80,9 @@ def soak(job: Job, trial: Trial, old: Before, seconds: float, live: Live, bench:
 
 
 def _metrics(latest: Round, total: Soak) -> dict[str, float]:
-    values = {"errors": total.errors, "restarts": total.restarts, "memory_gib": latest.memory_gib, "kl": latest.kl}
+    values = {
+        "errors": total.errors,
+        "restarts": total.restarts,
+        **latest.model_dump(include={"memory_gib", "card_gib", "kl"}),
+    }
     return {f"soak_round/{name}": value for name, value in values.items() if value is not None}

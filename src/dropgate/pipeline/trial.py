@@ -19,7 +19,7 @@ from dropgate.evaluation import flips, imprint, items
 from dropgate.evaluation.imprint import Imprint, Stack, take_imprint
 from dropgate.evaluation.runner import Tally
 from dropgate.evaluation.session import answer, item_results
-from dropgate.evaluation.store import Evidence, evidence_key
+from dropgate.evaluation.store import REHEARSAL, Evidence, evidence_key
 from dropgate.evaluation.trace import stored_trace, take_trace
 from dropgate.evaluation.workload import Workload
 from dropgate.findings import Finding, Staged, apply_waivers
@@ -37,8 +37,6 @@ from dropgate.registry.store import Registry
 from dropgate.values import Frozen, fingerprint
 
 STORED = "stored evidence"
-REHEARSAL = "-rehearsal"
-"""A rehearsal keeps its replies apart, and only until its verdict: the incumbent's own are what it is held against."""
 P = ParamSpec("P")
 
 
@@ -204,6 +202,7 @@ def stack_of(launch: Launch, figures: BootFigures) -> Stack:
     return Stack(
         engine=str(launch.candidate.engine),
         flags=str(launch.candidate.flags),
+        placement=str(launch.placement),
         host=machine.name,
         gpu=machine.gpu,
         driver=machine.driver,

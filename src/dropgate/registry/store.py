@@ -40,6 +40,7 @@ ALIAS = "production"
 class RunSummary(Frozen):
     run_id: str
     model: str
+    name: str
     kind: str
     host: str
     slot: str
@@ -310,7 +311,9 @@ def _summary(run: Run) -> RunSummary:
         name: run.data.tags.get(name, "") for name in ("model", "kind", "host", "slot", "verdict", "stage", "reason")
     }
     promoted = run.data.tags.get("promoted") == "true"
-    return RunSummary(run_id=run.info.run_id, promoted=promoted, started_s=run.info.start_time / 1000, **shown)
+    return RunSummary(
+        run_id=run.info.run_id, name=run.info.run_name, promoted=promoted, started_s=run.info.start_time / 1000, **shown
+    )
 
 
 @contextmanager

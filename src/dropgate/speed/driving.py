@@ -25,6 +25,7 @@ from dropgate.serving.release import Release, bring_up, prepare_release
 from dropgate.serving.service import last_served
 from dropgate.speed.figures import Level, LoadTest, judge_targets
 
+SPARE_S = 900
 LOG_NAME = "benchmark.log"
 
 
@@ -121,7 +122,12 @@ def _run(job: Mapping[str, object], target: Target, seconds: float, folder: Path
         Child(command, env=env, log=folder / LOG_NAME) as benchmark,
         progress.bar("load test", 100, "percent") as advance,
     ):
+        deadline = time.monotonic() + 2 * seconds + SPARE_S
         while benchmark.status is None:
+            if time.monotonic() > deadline:
+                raise InfrastructureError(
+                    "The load test took far longer than was asked.", "See whether the server hangs."
+                )
             with suppress(subprocess.TimeoutExpired):
                 benchmark.wait(seconds / 100)
                 break

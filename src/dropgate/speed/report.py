@@ -1,7 +1,11 @@
 """A load test's run in MLflow, in an experiment apart from the verdicts."""
 
+import shutil
+import time
 from pathlib import Path
 
+from dropgate import paths, progress
+from dropgate.errors import TransientError
 from dropgate.registry.markdown import as_markdown_text
 from dropgate.registry.store import Registry
 from dropgate.speed.figures import LoadTest
@@ -16,7 +20,12 @@ def publish(registry: Registry, test: LoadTest, folder: Path) -> LoadTest:
     }
     steps = {level.concurrency: level.model_dump(exclude={"concurrency"}, exclude_none=True) for level in test.levels}
     tags["mlflow.note.content"] = as_markdown_text(test.summary)
-    run_id, url = registry.log_speed(f"{test.slot} v{test.version} on {test.host}", tags, steps, folder)
+    try:
+        run_id, url = registry.log_speed(f"{test.slot} v{test.version} on {test.host}", tags, steps, folder)
+    except TransientError as error:
+        kept = shutil.copytree(folder, paths.home("loadtests") / time.strftime("%Y%m%d-%H%M%S"))
+        progress.say(f"{error.message} The figures are kept in {kept}.")
+        return test
     return test.model_copy(update={"run_id": run_id, "url": url})
 
 
@@ -32,8 +41,12 @@ def plot(test: LoadTest, path: Path) -> None:
             times = [getattr(level, f"{name}_p{percentile}_ms") for level in test.levels]
             axes.plot(speeds, times, style, label=f"p{percentile}")
         for level, point in zip(test.levels, zip(speeds, times, strict=True), strict=True):
-            axes.annotate(f"{level.concurrency} at once", point, (-10, 7), textcoords="offset points")
-        axes.margins(0.15)
-        axes.set(xlabel="output tokens a second", ylabel=f"{label}, ms", xlim=(0, None), ylim=(0, None))
-        axes.legend()
+            axes.annotate(f"{level.concurrency} at once", point, (-20, 9), textcoords="offset points")
+        axes.set(
+            xlabel="output tokens a second",
+            ylabel=f"{label}, ms",
+            xlim=(0, 1.25 * max(speeds)),
+            ylim=(0, 1.2 * max(times)),
+        )
+        axes.legend(loc="lower right")
     figure.savefig(path, dpi=110)

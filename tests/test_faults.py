@@ -1,0 +1,108 @@
+"""Our own faults, through the real command. None may lose work, leave a process, or become a fail or a pass."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+
+from dropgate.checkpoint import hub as hub_client
+from dropgate.checkpoint.source import parse_reference
+from dropgate.registry.store import Registry
+from tests.support.command import ROOT, run, run_json, wait_for
+from tests.support.fleet import Fleet
+from tests.support.scripted import scripted_model, scripted_slot
+
+pytestmark = pytest.mark.slow
+FAULTY = ROOT / "tests/support/faulty.py"
+STAGES = "resolve inspect fit prepare pull scan baseline boot probe evaluate record verdict promote"
+HANG = """
+import psutil, dropgate.engine.client as client
+if moment == "evaluate begins":
+    client.STALL_S = 5
+    next(each for each in psutil.Process().children(True) if each.name().startswith("VLLM::")).suspend()
+"""
+
+
+@pytest.fixture
+def model(home, site):
+    site(json.dumps({"slots": {"default": scripted_slot(home)}}))
+    return scripted_model(home / "model")
+
+
+def with_fault(fault, *arguments, env=None):
+    """Also waits for every process that it started to be gone. Those that rename themselves are found by folder."""
+    folder = Path(os.environ["DROPGATE_HOME"], uuid.uuid4().hex)
+    folder.mkdir()
+    result = run(
+        "-P", FAULTY, *arguments, "--json", program=sys.executable, env={"FAULT": fault, **(env or {})}, cwd=folder
+    )
+
+    def left():
+        return [each for each in psutil.process_iter(["cwd"]) if each.info["cwd"] == str(folder)]
+
+    wait_for(lambda: not left(), 60)
+    return result
+
+
+@pytest.mark.long
+def test_kill_9_at_every_stage_and_then_the_same_command(model):
+    for stage in STAGES.split():
+        assert with_fault(f"if moment == '{stage} ends': os.kill(os.getpid(), 9)", "triage", model).returncode == -9
+        assert Registry().incumbent("default") is None or stage == "promote"
+    answer = run_json("triage", model, code=0)
+    assert (answer["reused"], answer["version"], len(Registry().versions("default"))) == (True, 1, 1)
+    verdicts = [(each.verdict, each.stage) for each in reversed(Registry().recent_runs(50))]
+    assert verdicts[:-3] == [("error", stage) for stage in STAGES.split()[:-2]]
+    assert {verdict for verdict, _ in verdicts[-3:]} == {"pass"}
+
+
+@pytest.mark.long
+def test_two_triages_at_once_in_one_home_take_turns_and_the_second_is_judged_against_the_first(model, home):
+    with ThreadPoolExecutor() as pool:
+        both = pool.map(lambda each: run_json("triage", each, code=0), (model, scripted_model(home / "other", seed=1)))
+        assert {(each["version"], each["incumbent_version"]) for each in both} == {(1, None), (2, 1)}
+
+
+def test_a_hung_engine_is_restarted_and_a_verdict_waits_for_mlflow(model, tmp_path, monkeypatch):
+    with Fleet(tmp_path) as servers:
+        servers.start_mlflow()
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", servers.mlflow)
+        (server,) = (each for each in psutil.Process().children() if str(servers.ports["mlflow"]) in each.cmdline())
+        lose = f"if moment == 'record ends': [each.kill() for each in psutil.Process({server.pid}).children(True)]"
+        result = with_fault(HANG + lose, "triage", model, env={"MLFLOW_HTTP_REQUEST_MAX_RETRIES": 0})
+        assert "Restarting the engine, once" in result.stderr
+        assert (result.returncode, "The verdict (pass) is kept" in json.loads(result.stdout)["next_step"]) == (4, True)
+        servers.start_mlflow()
+        status = run_json("status", code=0)
+        assert (status["slots"][0]["production"], [each["verdict"] for each in status["recent"]]) == (None, ["pass"])
+        assert run_json("promote", status["recent"][0]["run_id"], code=0)["promoted"]
+
+
+def test_a_disk_that_fills_in_a_pull_is_our_error(hub, tiny):
+    hub.publish("acme/tiny", tiny.folder)
+    source = hub_client.resolve(parse_reference("acme/tiny"))
+    blobs = hub_client.snapshot_folder(source).parents[1] / "blobs"
+    blobs.mkdir(parents=True)
+    (blobs / f"{source.files['model.safetensors'].sha256}.partial").symlink_to("/dev/full")
+    answer = run_json("triage", "acme/tiny", code=4)
+    assert (answer["stage"], "No space left" in answer["reason"]) == ("pull", True)
+
+
+@pytest.mark.long
+def test_a_disk_that_fills_in_a_conversion_is_our_error_and_leaves_no_output(model, home):
+    (home / "conversions").mkdir()
+    small = ["--dev-bind", "/", "/", "--size", "65536", "--tmpfs", home / "conversions"]
+    if not shutil.which("bwrap") or subprocess.run(["bwrap", *small, "true"]).returncode:
+        pytest.skip("bubblewrap cannot make a small disk here")
+    fault = "import dropgate.conversion.shelf as shelf; shelf.check_room = lambda *_: None\n"
+    fault += f"assert moment != 'convert ends' or not [n for n in os.listdir('{home}/conversions') if '.lock' not in n]"
+    arguments = (*small, sys.executable, "-P", FAULTY, "triage", model, "--quantize", "fp8")
+    answer = run_json(*arguments, code=4, program="bwrap", env={"FAULT": fault})
+    assert (answer["stage"], "No space left" in answer["reason"]) == ("convert", True)
