@@ -3,8 +3,9 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 PINS := configs/requirements
 LOCK := $(BIN)/uv pip compile --quiet --generate-hashes --no-header --no-annotate --universal --python-version 3.11
+BY_FILE := -n 2 --dist loadfile --no-loadscope-reorder --durations=10
 
-.PHONY: triage install test test-fast lint format lock
+.PHONY: triage install test test-fast test-long test-gpu lint format lock
 
 triage: install
 	$(BIN)/dropgate triage $(MODEL)
@@ -20,7 +21,13 @@ install: .venv/installed
 	touch $@
 
 test: test-fast
-	$(BIN)/pytest -m slow --durations=10
+	$(BIN)/pytest -m 'slow and not long and not gpu' $(BY_FILE)
+
+test-long: install
+	$(BIN)/pytest -m slow $(BY_FILE) $$(grep -l mark.long tests/test_*.py)
+
+test-gpu: install
+	$(BIN)/pytest -m gpu
 
 test-fast: install
 	$(BIN)/pytest -m 'not slow' -n 2

@@ -14,6 +14,7 @@ from dropgate.pipeline.sweeping import (
     recommend,
     sweep_key,
 )
+from dropgate.registry.outcome import Outcome
 from dropgate.registry.store import Registry
 
 
@@ -29,38 +30,20 @@ def sweep(models: list[str] | None = None, recipes: list[str] | None = None, slo
     results = recommend([earlier_result(registry, variant) or _try(variant, parent) for variant in variants])
     if not (registry.is_closed(parent) and all(result.skipped or result.run_id is None for result in results)):
         pairs = zip(variants, results, strict=True)
-        results = [_promote(v, parent, result) if v.promotes and result.recommended else result for v, result in pairs]
+        results = [_try(v, parent, promote=True) if v.promotes and r.recommended else r for v, r in pairs]
         publish(registry, parent, results)
     return SweepOutcome(results=tuple(results), run_id=parent, url=url)
 
 
-def _tags(variant: Variant, parent: str) -> dict[str, str]:
-    return {"mlflow.parentRunId": parent, "variant": variant.key}
-
-
-def _try(variant: Variant, parent: str) -> Result:
+def _try(variant: Variant, parent: str, *, promote: bool = False) -> Result:
     """A variant that breaks does not end the sweep."""
     progress.say(f"{variant.model} as {variant.recipe}")
-    tags = _tags(variant, parent)
+    options = {"quantize": variant.recipe, "tags": {"mlflow.parentRunId": parent, "variant": variant.key}}
     try:
-        return Result.of(
-            variant,
-            load_flow("triage")(
-                variant.model, variant.slot, quantize=variant.recipe, promote=False, tags=tags, here=True
-            ),
-        )
+        outcome = load_flow("triage")(variant.model, variant.slot, promote=promote, here=True, **options)
     except DropgateError as error:
-        return Result.of(variant, error.outcome if isinstance(error, UnjudgedError) else str(error))
-
-
-def _promote(variant: Variant, parent: str, result: Result) -> Result:
-    """A triage that may promote, on the evidence just gathered: it finishes the suite if the first stopped early."""
-    try:
-        outcome = load_flow("triage")(
-            variant.model, variant.slot, quantize=variant.recipe, tags=_tags(variant, parent), here=True
-        )
-    except UnjudgedError as error:
-        outcome = error.outcome
-    return Result.of(variant, outcome).model_copy(
-        update={"recommended": outcome.verdict == "pass", "promoted": outcome.promoted}
-    )
+        outcome = error.outcome if isinstance(error, UnjudgedError) else error
+    if not isinstance(outcome, Outcome):  # Bad input, or put off to the host's next window.
+        return Result.of(variant, str(outcome))
+    promoting = {"recommended": outcome.verdict == "pass", "promoted": outcome.promoted}
+    return Result.of(variant, outcome).model_copy(update=promoting if promote else {})

@@ -53,7 +53,7 @@ def judge(job: Job) -> Outcome:
         original = Reference()
         if fitted.recipe:
             launch = run.stage(convert, job, inspection, fitted, as_it_is, workload, run.bench)
-            original = run.stage(reference, job, inspection, as_it_is, workload, run.bench)
+            original = run.stage(reference, job, inspection, as_it_is, workload, run.registry, run.bench)
         incumbent = run.stage(baseline, job, inspection, launch, workload, run.registry, run.bench)
         trial = run.stage(boot, job, inspection, launch, workload, incumbent, original, run.registry, run.bench)
         if fitted.recipe:

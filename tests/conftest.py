@@ -13,6 +13,13 @@ for variable in ("DROPGATE_SITE", "DROPGATE_HOST", "MLFLOW_TRACKING_URI", "MLFLO
     os.environ.pop(variable, None)
 
 
+def pytest_collection_modifyitems(items):
+    """Two processes share the slow files, and end together only if the longest start first."""
+    longest = ["triage", "rehearse", "faults", "fleet", "fleet_faults", "container", "sweep", "probes", "parity"]
+    places = {f"test_{name}.py": place for place, name in enumerate(longest)}
+    items.sort(key=lambda item: places.get(item.path.name, len(places)))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def never_the_users_home(tmp_path_factory):
     """The cache is the tests' own too, but for its engines, so that two test processes do not wait for one card."""

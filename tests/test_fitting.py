@@ -187,7 +187,7 @@ def test_a_source_too_large_for_the_bench_is_its_own_reference_in_fp8(fitted, la
     value, job = fitted("quantize: nvfp4").value, plan_job("a/b")
     workload = build_workload(job.suite, chat=True, context_tokens=8192)
     with pytest.raises(LookupError) as asked:
-        reference(job, inspection_of(large), launched(value, large), workload, Watched(tmp_path))
+        reference(job, inspection_of(large), launched(value, large), workload, None, Watched(tmp_path))
     assert str(asked.value.args[0].candidate.flags) == "--max-model-len 8192 --quantization fp8"
 
 

@@ -9,10 +9,13 @@ from dropgate.checkpoint.scan import scan
 from dropgate.config.site import Slot
 from dropgate.engine.flags import Flags
 from dropgate.evaluation.requests import Reply
+from dropgate.evaluation.runner import Tally
 from dropgate.evaluation.store import Evidence
+from dropgate.evaluation.workload import build_workload
+from dropgate.gate.suite import Gate
 from dropgate.pipeline import sharing
 from dropgate.pipeline.approval import approvable, approve
-from dropgate.pipeline.job import plan_brief, terms_of
+from dropgate.pipeline.job import plan_brief, plan_job, terms_of
 from dropgate.registry import weights
 from dropgate.registry.presentation import serve_command
 from dropgate.registry.promotion import promote, roll_back
@@ -132,17 +135,28 @@ def test_the_printed_command_has_the_evaluated_flags_and_productions_placement()
     ]
 
 
-def test_replies_of_a_lost_host_reach_the_next(monkeypatch):
+def test_replies_of_a_lost_host_reach_the_next(elsewhere, monkeypatch):
+    elsewhere("hosts: {one: {}, two: {}}")
     monkeypatch.setattr(sharing, "EVERY_S", 0.1)
-    registry, evidence = Registry(), Evidence("shared")
+    job, registry, evidence = plan_job("a/b"), Registry(), Evidence("shared")
+    workload = build_workload(job.suite, chat=True, context_tokens=2048)
+    lost, following = (Tally(workload, Gate(workload.rules), {}) for _ in range(2))
+    key = next(lost.missing()).key
     with evidence.writer() as writer:
-        writer.keep([("request", Reply(text="kept"))])
-    with pytest.raises(KeyboardInterrupt), sharing.sharing(registry, evidence):
+        writer.keep([(key, Reply(text="kept"))])
+    with pytest.raises(KeyboardInterrupt), sharing.sharing(job, registry, lost, evidence):
         wait_for(lambda: registry.state("progress-shared"))
         raise KeyboardInterrupt
     evidence.forget()
-    sharing.take_over(registry, evidence)
-    assert evidence.replies() == {"request": Reply(text="kept")}
-    with sharing.sharing(registry, evidence):
-        pass
+    with sharing.sharing(job, registry, following, evidence):
+        assert following.replies == evidence.replies() == {key: Reply(text="kept")}
     assert registry.state("progress-shared") is None
+
+
+def test_a_run_in_flight_does_not_undo_a_rollback():
+    registry = Registry()
+    for number, model in enumerate(("a/good", "a/bad")):
+        promote(registry, delivered(passed("undo", model, incumbent_version=number or None)))
+    in_flight = delivered(passed("undo", "a/bad", incumbent_version=2))
+    roll_back(registry, "undo", "it misbehaves")
+    assert in_flight.updated(**promote(registry, in_flight).record).again()["wait"]

@@ -145,6 +145,21 @@ def test_a_card_in_use_is_waited_for_on_a_bench_and_left_alone_in_production(on,
         pass
 
 
+def test_serve_keeps_its_cards_between_engines_and_a_free_command_that_frees_nothing_is_undone(
+    on, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(leasing, "FREEING_S", 0)
+    on("prod", f"hosts: {{prod: {{role: production, free: 'true', restore: touch {tmp_path}/restored}}}}")
+    machine = this_machine(load_site())
+    with (
+        leasing.serving_on(machine, "chat"),
+        pytest.raises(InfrastructureError, match="still in use"),
+        lease(machine, 0.9),
+    ):
+        pass
+    assert (tmp_path / "restored").exists()
+
+
 def test_a_card_that_was_freed_is_given_back_even_after_kill_9(site, tmp_path, monkeypatch):
     site(f"hosts: {{prod: {{role: production, free: touch {tmp_path}/freed, restore: touch {tmp_path}/restored}}}}")
     monkeypatch.setenv("DROPGATE_HOST", "prod")
@@ -153,7 +168,7 @@ import os, sys
 from dropgate.config.site import load_site
 from dropgate.engine import lease
 from dropgate.hardware.machine import this_machine
-lease._in_use = lambda share: not os.path.exists("{tmp_path}/freed")
+lease._in_use = lambda *_: not os.path.exists("{tmp_path}/freed")
 with lease.lease(this_machine(load_site()), 0.9):
     assert not os.path.exists("{tmp_path}/restored")
     if sys.argv[1] == "kill":

@@ -101,7 +101,7 @@ def test_a_throttled_card_is_a_warning_about_the_host_and_a_memory_error_is_our_
 def test_an_engine_that_keeps_dying_fails_only_a_rehearsal_and_only_by_its_own_error(tmp_path, kind, raised, severity):
     bench, lost = Bench(tmp_path), EngineLostError("gone")
     bench.deaths.append(RootCause(fault="host", text="why", raised=raised))
-    outcome, error = release_card(bench, plan_brief().machine, passed("chat", "a/b", kind=kind), lost)
+    outcome, error = release_card(bench, plan_brief(), passed("chat", "a/b", kind=kind), lost)
     assert (said(outcome.findings), error) == ({"engine-died": severity}, None if severity == "block" else lost)
 
 

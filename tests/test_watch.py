@@ -26,6 +26,7 @@ def watcher(hub, tmp_path):
         def start(self, parameters, key):
             self.started.append(parameters)
             delivered(passed(parameters["slot"], parameters["model"], verdict=self.verdict, tags=parameters["tags"]))
+            return True
 
         def __call__(self):
             seen = poll(Registry(), Watch(models="acme/*-Chat*", skip=("*gguf",)), tmp_path.name, self.start)

@@ -11,7 +11,7 @@ from dropgate.cli.options import AsJson, Verbose
 from dropgate.cli.terminal import command, plain
 from dropgate.cli.views import table
 from dropgate.config.units import seconds_of
-from dropgate.errors import InputError
+from dropgate.errors import InfrastructureError, InputError
 from dropgate.findings import Verdict
 
 
@@ -73,12 +73,14 @@ def watch(
             raise InputError(f"{site_path()} has no watches.", "Add one, such as watches: [{models: Qwen/Qwen3*}]")
         from dropgate.pipeline.orchestrator import run_flow
 
-        outcome = run_flow("watch")
         while pause_s:
-            for seen in outcome.results:
-                terminal.say(f"{seen.model}: {seen.state}. {seen.detail}")
+            try:
+                for seen in run_flow("watch").results:
+                    terminal.say(f"{seen.model}: {seen.state}. {seen.detail}")
+            except InfrastructureError as error:
+                terminal.say(str(error))
             time.sleep(pause_s)
-            outcome = run_flow("watch")
+        outcome = run_flow("watch")
         rows = [(seen.model, seen.state, seen.detail) for seen in outcome.results]
         postponed = any(seen.state == "postponed" for seen in outcome.results)
         shown = table(("model", "state", ""), rows) if rows else plain("Nothing new.")

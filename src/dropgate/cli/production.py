@@ -79,6 +79,7 @@ def serve(
         from filelock import FileLock, Timeout
 
         from dropgate.engine.bench import Bench
+        from dropgate.engine.lease import serving_on
         from dropgate.registry import weights
         from dropgate.registry.presentation import serve_command
         from dropgate.registry.store import Registry
@@ -98,6 +99,7 @@ def serve(
         try:
             with (
                 FileLock(folder_of(slot) / "lock", blocking=False),
+                serving_on(brief.machine, slot),
                 Bench(folder_of(slot), leases=False) as bench,
                 Proxy(host, port, key or None) as proxy,
             ):

@@ -1,5 +1,6 @@
 """Taking this host's cards: inside its window, one job at a time, and from whatever else is using them."""
 
+import math
 import os
 import subprocess
 import time
@@ -16,6 +17,7 @@ from dropgate.hardware.machine import Machine
 from dropgate.hardware.nvml import visible_devices
 
 POLL_S = 5.0
+FREEING_S = 300.0
 DEFAULT_SHARE = 0.92
 
 
@@ -52,7 +54,7 @@ def lease(machine: Machine, free_share: float) -> Iterator[float | None]:
                 lock.acquire()
             held.callback(lock.release)
         closes_s = check_window(machine)
-        if _in_use(free_share):
+        if _in_use(machine, free_share):
             held.enter_context(_freed(machine))
             _wait_until_free(machine, free_share)
         if closes_s:
@@ -61,14 +63,33 @@ def lease(machine: Machine, free_share: float) -> Iterator[float | None]:
         yield closes_s
 
 
-def _in_use(free_share: float) -> bool:
+@contextmanager
+def serving_on(machine: Machine, slot: str) -> Iterator[None]:
+    """Marks the cards as in use, also in the moments between one engine and the next."""
+    with ExitStack() as held:
+        for card in filter(None, machine.visible.split(",")):
+            held.enter_context(FileLock(paths.cache("leases") / f"{card}.serving-{slot}.lock"))
+        yield
+
+
+def _in_use(machine: Machine, free_share: float) -> bool:
+    try:
+        for card in filter(None, machine.visible.split(",")) if free_share else ():
+            for mark in paths.cache("leases").glob(f"{card}.serving-*.lock"):
+                with FileLock(mark, blocking=False):
+                    pass
+    except Timeout:
+        return True
     return any(device.free_gib < free_share * device.memory_gib for device in visible_devices())
 
 
 def _wait_until_free(machine: Machine, free_share: float) -> None:
-    if _in_use(free_share):
+    deadline = time.monotonic() + FREEING_S if machine.host.free else math.inf
+    if _in_use(machine, free_share):
         progress.say("Something else is using the card; waiting until it is free.")
-    while _in_use(free_share):
+    while _in_use(machine, free_share):
+        if time.monotonic() > deadline:  # What was stopped must not stay stopped for nothing.
+            raise InfrastructureError(f"The cards of {machine.name} are still in use after its free command.")
         time.sleep(POLL_S)
         check_window(machine)
 

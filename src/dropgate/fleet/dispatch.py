@@ -10,6 +10,7 @@ from uuid import UUID
 
 import httpx
 from prefect import get_client
+from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas import filters
 from prefect.client.schemas.actions import ArtifactCreate
 from prefect.client.schemas.objects import State
@@ -58,10 +59,8 @@ def follow(run: UUID) -> dict[str, Any]:
                     if entry.name == progress.log.name:
                         progress.say(entry.message)
                 if state and state.is_final() and not state.is_crashed():
-                    wanted = filters.ArtifactFilter(flow_run_id=of_run, type={"any_": [ANSWER]})
-                    answers = client.read_artifacts(artifact_filter=wanted, sort=ArtifactSort.CREATED_DESC)
-                    if answers and isinstance(answers[0].data, dict):
-                        return answers[0].data
+                    if answer := _answer(client, run):
+                        return answer
                     raise InfrastructureError(f"Flow run {run} ended as {state.name}: {state.message}")
             now = str(state.name) if state else ""
         except httpx.TransportError:
@@ -69,6 +68,22 @@ def follow(run: UUID) -> dict[str, Any]:
         if now != was and not now.startswith(("Pending", "Submitting", "Infra")):
             progress.say(f"The run is {(was := now).lower()}.")
         time.sleep(POLL_S)
+
+
+def is_over(run: UUID) -> bool:
+    """It has ended, and so has any run that it was handed to."""
+    with get_client(sync_client=True) as client:
+        state = client.read_flow_run(run).state
+        if not (state and state.is_final()) or state.is_crashed():
+            return False
+        successor = _answer(client, run).get("handed_over")
+    return successor is None or is_over(HandedOver(**successor).flow_run_id)
+
+
+def _answer(client: SyncPrefectClient, run: UUID) -> dict[str, Any]:
+    wanted = filters.ArtifactFilter(flow_run_id={"any_": [run]}, type={"any_": [ANSWER]})
+    answers = client.read_artifacts(artifact_filter=wanted, sort=ArtifactSort.CREATED_DESC)
+    return answers[0].data if answers and isinstance(answers[0].data, dict) else {}
 
 
 def movable(function: Callable[P, M]) -> Callable[P, M | HandedOver]:

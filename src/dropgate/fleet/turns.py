@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from filelock import FileLock
 
 from dropgate import paths, progress
-from dropgate.errors import InfrastructureError
+from dropgate.errors import DropgateError, InfrastructureError, TransientError
 from dropgate.pipeline.orchestrator import check_server
 
 LEASE_S = 60
@@ -22,10 +22,15 @@ def turn(slot: str, *, urgent: bool = False) -> Iterator[None]:
         try:
             if os.environ.get("PREFECT_API_URL"):
                 _take_slot(f"dropgate-promote-{slot}", held)
-        except InfrastructureError as error:
+        except Exception as error:
+            trouble = (
+                error
+                if isinstance(error, DropgateError)
+                else TransientError(f"Prefect failed ({type(error).__name__}).")
+            )
             if not urgent:
-                raise
-            progress.say(f"{error.message} Going on without its lock.")
+                raise trouble from error.__cause__
+            progress.say(f"{trouble.message} Going on without its lock.")
         yield
 
 

@@ -15,10 +15,13 @@ from dropgate.registry.store import Registry
 from dropgate.values import Frozen, fingerprint
 
 MOST_TRIES = 3
-State = Literal["started", "triaged", "queued", "unchanged", "uploading", "incomplete", "unreadable", "postponed"]
-SETTLED = ("triaged", "unchanged", "incomplete")
+State = Literal[
+    "started", "triaged", "queued", "unchanged", "uploading", "incomplete", "unreadable", "postponed", "abandoned"
+]
+SETTLED = ("triaged", "unchanged", "incomplete", "abandoned")
 """Nothing more is done for such a commit. A commit in any other state is looked at again by the next poll."""
-StartTriage = Callable[[dict[str, object], str], None]
+StartTriage = Callable[[dict[str, object], str], bool]
+"""Takes the flow's parameters and a key for them. False when it has given up."""
 
 
 class Sighting(Frozen):
@@ -88,11 +91,9 @@ def _handle(
     tokenizer = any(name.startswith(("tokenizer", "tekken", "vocab")) for name in source.metadata_files())
     if not (checkpoint.config and checkpoint.whole and tokenizer):
         return "incomplete", "It lacks its config, tokenizer or some weights. Its next commit is looked at.", None
-    tries = len(registry.recent_runs(MOST_TRIES, checkpoint=key, slot=slot))
-    start(
-        {"model": str(source), "slot": slot, "wait": not watch.promote, "tags": {"checkpoint": key}},
-        f"{key}-{slot}-{tries}",
-    )
+    parameters = {"model": str(source), "slot": slot, "wait": not watch.promote, "tags": {"checkpoint": key}}
+    if not start(parameters, f"{key}-{slot}"):
+        return "abandoned", f"{MOST_TRIES} flow runs ended with no verdict; Prefect has their logs.", None
     return _verdict(registry, key, slot) or ("queued", "It has no verdict yet.", None)
 
 

@@ -9,11 +9,23 @@ from pathlib import Path
 
 from dropgate import paths, progress
 from dropgate.config.files import suggest
-from dropgate.config.site import Site, site_path
+from dropgate.config.site import Site, load_site, site_path
 from dropgate.errors import InputError
 from dropgate.fleet.queues import POOL, queues_of
 
 ERRANDS_AT_ONCE = 4
+SITE_CHECK_S = 5
+
+
+async def _while_unchanged(name: str, queues: tuple[list[str], list[str]]) -> None:
+    """A box that is lent out must stop taking the fleet's work. What it was running is queued again."""
+    while True:
+        await asyncio.sleep(SITE_CHECK_S)
+        with suppress(InputError):  # A file that is being edited.
+            site = load_site()
+            if name not in site.hosts or queues_of(site, name) != queues:
+                break
+    raise InputError(f"The site file has changed the work that {name} takes.", "Start the worker again if it should.")
 
 
 def work(site: Site) -> None:
@@ -58,7 +70,7 @@ def work(site: Site) -> None:
         workers = [
             ProcessWorker(POOL, queues, called, prefetch_seconds=0.1, limit=limit) for called, queues, limit in lanes
         ]
-        await asyncio.gather(*(worker.start() for worker in workers))
+        await asyncio.gather(*(worker.start() for worker in workers), _while_unchanged(name, (cards, errands)))
 
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     asyncio.run(both())

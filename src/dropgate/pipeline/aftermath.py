@@ -6,19 +6,21 @@ from dropgate.engine.log import RootCause
 from dropgate.errors import ElsewhereError, EngineLostError, InfrastructureError
 from dropgate.evaluation.store import REHEARSAL, Evidence
 from dropgate.findings import Finding, block, hold, warn
-from dropgate.hardware.machine import Machine
+from dropgate.fleet.notifying import notify
+from dropgate.pipeline.job import Brief
 from dropgate.registry.outcome import Outcome
 
 
 def release_card(
-    bench: Bench, machine: Machine, outcome: Outcome, error: BaseException | None
+    bench: Bench, brief: Brief, outcome: Outcome, error: BaseException | None
 ) -> tuple[Outcome, BaseException | None]:
     """Also returns what really broke the run, if anything did."""
-    findings = list(outcome.findings)
+    machine, findings = brief.machine, list(outcome.findings)
     try:
         bench.close()
     except InfrastructureError as trouble:
         findings.append(warn("not-given-back", trouble.message, trouble.fix))
+        notify(brief.site.notify, f"{machine.name} was not given back", str(trouble), {"host": machine.name})
     health = bench.health
     findings += health.findings(machine.name) if health else ()
     findings += [_died(bench.deaths, outcome.kind)] if bench.deaths else ()

@@ -53,7 +53,8 @@ def judge_again(outcome: Outcome, by: str | None, why: str) -> Outcome:
     approved = {"candidate_id": outcome.candidate.id, "by": by or promotion.user()}
     parameters = outcome.again() | {"promote": True, "wait": False, "approved": approved}
     if deployment_of("triage"):
-        queue = BENCH if outcome.commit and not parameters["here"] else host_queue(outcome.host)
+        parameters["here"] = not outcome.commit or "--chat-template" in outcome.candidate.flags
+        queue = host_queue(outcome.host) if parameters["here"] else BENCH
         raise ElsewhereError(why, "It is judged again.", queue=queue, flow="triage", parameters=parameters)
     progress.say(f"{why} It is judged again, on the stored evidence.")
     return Outcome.model_validate(load_flow("triage")(**parameters))

@@ -23,13 +23,11 @@ from dropgate.pipeline.inspection import Inspection, inspection_of
 from dropgate.pipeline.job import Job
 from dropgate.pipeline.placing import launch_of, production_of
 from dropgate.pipeline.preparation import workload_for
+from dropgate.pipeline.sharing import BASELINE_FILE, fetch_replies, sharing
 from dropgate.registry import weights
 from dropgate.registry.store import Registry
 from dropgate.registry.version import Version
 from dropgate.template.rendering import Rendering
-
-FILE_NAME = "baseline_items.jsonl"
-RUNS_SEARCHED = 5
 
 
 @dataclass(frozen=True)
@@ -80,7 +78,8 @@ def baseline(
     summary = f"version {version.version}, {version.model}"
     if not tally.gate.settled:
         progress.say(f"Version {version.version} has no results for this suite, engine and card; evaluating it.")
-        answer(bench, *boot_incumbent(job, registry, version, incumbent, tally.workload, bench), tally, evidence)
+        with sharing(job, registry, tally, evidence):
+            answer(bench, *boot_incumbent(job, registry, version, incumbent, tally.workload, bench), tally, evidence)
         bench.stop()
         record |= keep_replies(tally, evidence, bench)
         summary += ", evaluated again"
@@ -100,12 +99,12 @@ def stored_tally(workload: Workload, incumbent: Candidate, evidence: Evidence, r
     if "--tool-call-parser" not in incumbent.flags:
         shared = shared.without_tools()
     tally = Tally(shared, Gate(shared.rules, seed=shared.seed), evidence.replies())
-    _fetch_replies(tally, evidence, registry)
+    fetch_replies(registry, tally, evidence)
     return tally
 
 
 def keep_replies(tally: Tally, evidence: Evidence, bench: Bench) -> dict[str, object]:
-    items.write_items(bench.folder / FILE_NAME, item_results(tally))
+    items.write_items(bench.folder / BASELINE_FILE, item_results(tally))
     return {"baseline_evidence": evidence.key}
 
 
@@ -115,23 +114,6 @@ def _comparable(incumbent: Candidate, candidate: Candidate) -> Candidate:
     if incumbent.digest == candidate.digest:
         return incumbent
     return incumbent.model_copy(update={"engine": candidate.engine})
-
-
-def _fetch_replies(tally: Tally, evidence: Evidence, registry: Registry) -> None:
-    for tag, name in (("baseline_evidence", FILE_NAME), ("evidence", items.FILE_NAME)):
-        for run in [] if tally.gate.settled else registry.recent_runs(RUNS_SEARCHED, **{tag: evidence.key}):
-            with registry.artifact(run.run_id, name) as path, evidence.writer() as writer:
-                stored = (
-                    {key: reply for item in items.read_items(path) for key, reply in item.replies.items()}
-                    if path
-                    else {}
-                )
-                wanted = [request for request in tally.missing() if request.key in stored]
-                writer.keep((request.key, stored[request.key]) for request in wanted)
-            for request in wanted:
-                tally.add(request, stored[request.key])
-            if tally.gate.settled:
-                return
 
 
 def boot_incumbent(

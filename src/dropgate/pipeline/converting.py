@@ -29,7 +29,9 @@ from dropgate.pipeline.fitting import Fitted
 from dropgate.pipeline.inspection import Inspection
 from dropgate.pipeline.job import Job
 from dropgate.pipeline.placing import launch_of, place, production_of
+from dropgate.pipeline.sharing import sharing
 from dropgate.registry.outcome import Savings
+from dropgate.registry.store import Registry
 from dropgate.values import GIB
 
 KERNEL_FLAGS = ("--linear-backend", "--moe-backend")
@@ -94,7 +96,9 @@ def convert(
     return Staged(launch, summary, tuple(findings), record)
 
 
-def reference(job: Job, inspection: Inspection, source: Launch, workload: Workload, bench: Bench) -> Staged[Reference]:
+def reference(
+    job: Job, inspection: Inspection, source: Launch, workload: Workload, registry: Registry, bench: Bench
+) -> Staged[Reference]:
     """The source as it is if the bench holds that, and otherwise in FP8."""
     plain = source.candidate.flags.without(*(flag for flag in KERNEL_FLAGS if flag not in job.brief.flags))
     options = (
@@ -115,7 +119,8 @@ def reference(job: Job, inspection: Inspection, source: Launch, workload: Worklo
             message = f"The source does not run, so the conversion is not held against it. {refusal.message}"
             return Staged(Reference(), "none", (hold("no-reference", message, refusal.fix),))
         trace = trace or take_trace(bench, evidence)
-        answer(bench, launch, inspection.rendering, tally, evidence)
+        with sharing(job, registry, tally, evidence):
+            answer(bench, launch, inspection.rendering, tally, evidence)
         bench.stop()
     items.write_items(bench.folder / "source_items.jsonl", item_results(tally))
     findings: tuple[Finding, ...] = ()

@@ -84,6 +84,10 @@ class Job:
         return self.held_back in ("", WAITS) or self.kind == "rehearsal"
 
     @property
+    def shares_replies(self) -> bool:
+        return self.brief.site.is_fleet and self.brief.machine.role != "sandbox"
+
+    @property
     def may_move(self) -> bool:
         return self.brief.site.is_fleet and not self.here
 

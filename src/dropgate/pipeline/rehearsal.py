@@ -30,6 +30,7 @@ from dropgate.pipeline.fitting import Fitted
 from dropgate.pipeline.inspection import Inspection, inspection_of
 from dropgate.pipeline.job import WAITS, Job, bar, plan_brief
 from dropgate.pipeline.placing import launch_of
+from dropgate.pipeline.sharing import sharing
 from dropgate.pipeline.trial import Trial, imprint_of, nan_blocks, reference_key, stack_of
 from dropgate.registry import weights
 from dropgate.registry.store import Registry
@@ -136,7 +137,8 @@ def before(rehearsal: Rehearsal, workload: Workload, registry: Registry, bench: 
         as_it_was = replace(job, brief=replace(job.brief, flags=job.brief.slot.vllm_args))
         launch, rendering = boot_incumbent(as_it_was, registry, rehearsal.version, old, tally.workload, bench)
         if not tally.gate.settled:
-            answer(bench, launch, rendering, tally, evidence)
+            with sharing(job, registry, tally, evidence):
+                answer(bench, launch, rendering, tally, evidence)
             record = keep_replies(tally, evidence, bench)
     if taken is None:
         taken = imprint_of(launch, bench, thorough=True, context_tokens=context)

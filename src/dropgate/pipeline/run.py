@@ -16,6 +16,7 @@ from prefect.client.schemas.objects import State
 from prefect.runtime import flow_run
 
 from dropgate import progress
+from dropgate.config.site import load_site
 from dropgate.engine.bench import Bench
 from dropgate.engine.lease import check_window
 from dropgate.errors import (
@@ -82,7 +83,7 @@ class Run:
 
     def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> bool:
         cut_short, error = error is not None, None if isinstance(error, _Ended) else error
-        self.outcome, error = release_card(self.bench, self._job.brief.machine, self.outcome, error)
+        self.outcome, error = release_card(self.bench, self._job.brief, self.outcome, error)
         if isinstance(error, InputError) and not (self.outcome.boot or self.bench.window_closed):
             self._envelope.discard()
             raise error
@@ -158,10 +159,7 @@ class Run:
             self._as_task("verdict", self._deliver)
             if passed and not held_back:
                 self.outcome = self.outcome.updated(stage="promote")
-                self._as_task(
-                    "promote",
-                    lambda: promotion.promote(self.registry, self.outcome, by=approved.by if approved else None),
-                )
+                self._as_task("promote", self._promote)
                 self._envelope.keep(self.outcome)
                 self.registry.log_run(self.outcome, None)
             self._envelope.discard()
@@ -177,6 +175,14 @@ class Run:
         delivered = self._envelope.deliver(self.registry)
         summary = f"{delivered.verdict.value}, logged as run {delivered.run_id}"
         return Staged(None, summary, record=delivered.model_dump(include={"run_id", "url", "next_step"}))
+
+    def _promote(self) -> Staged[None]:
+        name, approved = self.outcome.slot, self._job.approved
+        slot = load_site().slots.get(name)
+        if slot is None or slot != self._job.brief.site.slots[name] or terms_of(slot) != self.outcome.terms:
+            step = "The slot's settings changed during the run, so it is judged again."
+            return Staged(None, "not promoted", record={"overtaken": True, "next_step": step})
+        return promotion.promote(self.registry, self.outcome, by=approved.by if approved else None)
 
     def _announce(self) -> None:
         outcome, brief = self.outcome, self._job.brief

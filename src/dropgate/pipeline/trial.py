@@ -1,7 +1,6 @@
 """The stages for which the card is held. Each takes stored evidence where there is some."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import wraps
 from typing import ParamSpec
@@ -32,7 +31,7 @@ from dropgate.pipeline.converting import Reference
 from dropgate.pipeline.inspection import Inspection
 from dropgate.pipeline.job import Job
 from dropgate.pipeline.placing import blame_for_memory, gaps, production_of
-from dropgate.pipeline.sharing import sharing, take_over
+from dropgate.pipeline.sharing import fetch_replies, sharing
 from dropgate.registry.store import Registry
 from dropgate.values import Frozen, fingerprint
 
@@ -73,8 +72,6 @@ def boot(
     evidence = Evidence(key + REHEARSAL * rehearsing)
     if job.fresh:
         evidence.forget()
-    elif _shares(job):
-        take_over(registry, evidence)
     slot = job.brief.slot
     gate = Gate(
         workload.rules,
@@ -86,6 +83,8 @@ def boot(
         may_cut=launch.candidate.sampling.reasons,
     )
     tally = Tally(workload, gate, evidence.replies())
+    if job.shares_replies and not job.fresh:
+        fetch_replies(registry, tally, evidence)
     boot_note = f"boot {fingerprint(launch.placement.given)}"
     probes_note = f"probes {fingerprint(PROBES_FORMAT, slot.needs.model_dump(), sorted(slot.waive))}"
     subject = Subject(launch.candidate, inspection.rendering, slot.needs, inspection.native, frozenset(slot.waive))
@@ -158,7 +157,7 @@ def evaluate(job: Job, trial: Trial, registry: Registry, bench: Bench) -> Staged
     tally = trial.tally
     stored = len(tally.scores)
     if not tally.gate.settled:
-        with sharing(registry, trial.evidence) if _shares(job) else nullcontext():
+        with sharing(job, registry, tally, trial.evidence):
             answer(bench, trial.launch, trial.subject.rendering, tally, trial.evidence)
     items.write_items(bench.folder / items.FILE_NAME, item_results(tally, trial.baseline.scores))
     flipped = [*flips.find_flips(tally, "incumbent", trial.baseline.scores, trial.baseline.answers)]
@@ -214,10 +213,6 @@ def stack_of(launch: Launch, figures: BootFigures) -> Stack:
 def reference_key(candidate: Candidate, machine: Machine) -> str:
     """Without the driver, which is what a rehearsal may have changed."""
     return fingerprint(candidate.id, machine.gpu)[:32]
-
-
-def _shares(job: Job) -> bool:
-    return job.brief.site.is_fleet and not job.barred
 
 
 def _recall(evidence: Evidence, name: str) -> Seen | None:

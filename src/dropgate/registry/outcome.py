@@ -66,7 +66,7 @@ class Outcome(Frozen):
     accepted: str = ""
     """A person's reason for promoting it, though it was inconclusive."""
     overtaken: bool = False
-    """Another promotion came first."""
+    """Another promotion, or a change to the slot, came first."""
     run_id: str | None = None
     flow_run_url: str | None = None
     url: str | None = None

@@ -47,6 +47,7 @@ def roll_back(registry: Registry, slot: str, reason: str, to: int | None = None)
             fix = f"Pass --to with one of: {', '.join(map(str, sorted(served)))}." if served else ""
             raise InputError(f"Slot {slot} has {wanted} to go back to.", fix)
         move = _move(version.version, incumbent.version, f"Rolled back: {reason}" if reason else "Rolled back", None)
+        move = move.model_copy(update={"rollback": True})
         registry.point_alias(slot, move)
     return move, version
 
@@ -73,7 +74,12 @@ def _refusal(incumbent: Version | None, outcome: Outcome, candidate_id: str) -> 
     if (incumbent.version if incumbent else None) != outcome.incumbent_version:
         step = "It is judged again, against the new incumbent."
         moved = warn("incumbent-changed", f"The incumbent of {outcome.slot} changed during this run.", step)
-        return Staged(None, "not promoted", (moved,), {"next_step": step, "overtaken": True})
+        record = {"next_step": step, "overtaken": True}
+        if incumbent and any(
+            move.rollback for move in incumbent.moves[-1:]
+        ):  # A run in flight must not undo what a person has just done.
+            record["parameters"] = outcome.parameters | {"wait": True, "approved": None}
+        return Staged(None, "not promoted", (moved,), record)
     return None
 
 

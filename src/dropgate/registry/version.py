@@ -19,6 +19,7 @@ class Move(Frozen):
     by: str
     at_s: float
     why: str
+    rollback: bool = False
 
 
 class Version(Frozen):
@@ -38,6 +39,10 @@ class Version(Frozen):
     kernel_path: str | None = Field(default=None, exclude=True)
     site_engine: str | None = Field(default=None, exclude=True)
     scores: dict[str, float] = Field(default_factory=dict, exclude=True)
+
+    @property
+    def moved_s(self) -> float:
+        return self.moves[-1].at_s if self.moves else 0
 
     @classmethod
     def from_tags(cls, number: str, tags: Mapping[str, str]) -> Self:

@@ -10,6 +10,7 @@ from dropgate.engine.bench import Bench
 from dropgate.engine.candidate import Candidate
 from dropgate.engine.client import Client
 from dropgate.engine.environment import check_runs_on, engine_python
+from dropgate.engine.flags import Flags
 from dropgate.engine.probes import run_probes
 from dropgate.engine.subject import Subject
 from dropgate.errors import DropgateError, InfrastructureError
@@ -34,8 +35,12 @@ class Release(Frozen):
 
     format: Literal[1] = 1
     version: int
+    moved_s: float
+    """When the alias last came to it."""
     candidate: Candidate
     folder: Path
+    placement: Flags
+    """What the fit in production rested on. The site's own flags come first."""
     imprint: Imprint | None
 
 
@@ -46,7 +51,14 @@ def prepare_release(registry: Registry, version: Version, brief: Brief) -> Relea
     engine_python(candidate.engine)
     with registry.artifact(version.run_id, imprint.FILE_NAME) as path:
         stored = Imprint.model_validate_json(path.read_bytes()) if path else None
-    return Release(version=version.version, candidate=candidate, folder=checkpoint.folder, imprint=stored)
+    return Release(
+        version=version.version,
+        moved_s=version.moved_s,
+        candidate=candidate,
+        folder=checkpoint.folder,
+        placement=registry.outcome(version.run_id).serving_flags.placement(),
+        imprint=stored,
+    )
 
 
 def bring_up(release: Release, brief: Brief, bench: Bench, *, probe: bool) -> str:
@@ -55,7 +67,8 @@ def bring_up(release: Release, brief: Brief, bench: Bench, *, probe: bool) -> st
     try:
         if (checkpoint := weights.verified(release.folder, candidate)) is None:
             raise InfrastructureError(f"The files in {release.folder} are not those that were judged.")
-        launch = launch_of(candidate, checkpoint, replace(brief, engine=candidate.engine))
+        placement = release.placement | brief.machine.flags | brief.flags.placement()
+        launch = launch_of(candidate, checkpoint, replace(brief, engine=candidate.engine), placement=placement)
         if log.exists():
             log.replace(log.with_suffix(".old.log"))
         if refusal := bench.boot(replace(launch, served_name=brief.slot_name), log.name):
@@ -67,8 +80,8 @@ def bring_up(release: Release, brief: Brief, bench: Bench, *, probe: bool) -> st
         findings = apply_waivers(bench.use(lambda client: run_probes(client, subject)), slot.waive)
         blocked = next((finding.message for finding in findings if finding.ends_run), "")
         return blocked or bench.use(lambda client: _answers_as_stored(client, release, slot.policy))
-    except (DropgateError, OSError) as error:
-        return str(error)
+    except Exception as error:  # Whatever it is, the last good version must get its turn.
+        return str(error) if isinstance(error, DropgateError) else repr(error)
 
 
 async def _answers_as_stored(client: Client, release: Release, policy: Policy) -> str:

@@ -12,7 +12,6 @@ from dropgate.errors import DropgateError, InfrastructureError
 from dropgate.fleet.notifying import notify
 from dropgate.pipeline.job import Brief
 from dropgate.registry.store import Registry
-from dropgate.registry.version import Move
 from dropgate.serving.proxy import Proxy
 from dropgate.serving.release import Release, bring_up, prepare_release
 from dropgate.values import Frozen
@@ -29,6 +28,8 @@ class Served(Frozen):
     format: Literal[1] = 1
     url: str
     release: Release
+    refused: tuple[int, float] | None = None
+    """A version that failed here, which is tried again only when the alias comes to it again."""
 
 
 def folder_of(slot: str) -> Path:
@@ -45,6 +46,7 @@ class Service:
         self._brief, self._registry, self._proxy, self._bench, self._url = brief, registry, proxy, bench, url
         served = last_served(brief.slot_name)
         self._good = served.release if served else None
+        self._refused = served.refused if served else None
         self._wanted: Release | None = None
         self._tried: Release | None = None
         self._trouble: DropgateError | None = None
@@ -77,6 +79,7 @@ class Service:
             subject = f"Version {release.version} of {self._brief.slot_name} is not being served"
             if self._good is None:
                 raise InfrastructureError(f"{subject}. {problem}", f"The log is in {self._bench.folder}.")
+            self._refused = (release.version, release.moved_s)
             body = f"{problem} Version {self._good.version} is served instead; roll the slot back."
             progress.say(f"{subject}. {body}")
             notify(self._brief.site.notify, subject, body, {"slot": self._brief.slot_name, "refused": release.version})
@@ -84,9 +87,6 @@ class Service:
         if self._good and self._good.version != release.version:
             self._report(self._good, "replaced")
         self._good = release
-        paths.write_atomically(
-            self._bench.folder / "served.json", Served(url=self._url, release=release).model_dump_json()
-        )
         self._admit(release)
         return True
 
@@ -94,6 +94,7 @@ class Service:
         if self._good is None:
             raise InfrastructureError("There is no version to serve.")
         progress.say(f"Starting the last good version, {self._good.version}.")
+        self._bench.stop()  # First, or requests to a hung engine would be waited for.
         self._proxy.drain()
         if problem := bring_up(self._good, self._brief, self._bench, probe=False):
             progress.say(f"{problem} Trying again in {RESTART_PAUSE_S} s.")
@@ -106,6 +107,11 @@ class Service:
         self._proxy.open(self._bench.endpoint, {"slot": self._brief.slot_name, "version": release.version})
         progress.say(f"Serving version {release.version} as {self._brief.slot_name} at {self._url}/v1")
         self._report(release, "serving")
+        served = Served(url=self._url, release=release, refused=self._refused)
+        try:
+            paths.write_atomically(self._bench.folder / "served.json", served.model_dump_json())
+        except OSError as error:
+            progress.say(f"The last good version cannot be noted down: {error.strerror}.")
 
     def _report(self, release: Release, state: str) -> None:
         def tell() -> None:
@@ -115,12 +121,12 @@ class Service:
         threading.Thread(target=tell, daemon=True).start()
 
     def _follow(self, poll_s: float) -> None:
-        seen: tuple[Move, ...] | None = None
+        seen = self._refused
         while True:
             try:
                 version = self._registry.held(self._brief.slot_name)
-                if version.moves != seen:  # So a refused version is tried again only when it is promoted again.
-                    self._wanted, seen = prepare_release(self._registry, version, self._brief), version.moves
+                if (now := (version.version, version.moved_s)) != seen:
+                    self._wanted, seen = prepare_release(self._registry, version, self._brief), now
                 self._trouble = None
             except Exception as error:  # Whatever it is, the version that is up stays up.
                 if self._trouble is None and self._good:

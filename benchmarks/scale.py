@@ -1,0 +1,108 @@
+"""Time and memory at the usual size and at ten times that. Each case runs in a process of its own.
+
+Run: python -m benchmarks.scale
+"""
+
+import multiprocessing
+import os
+import tempfile
+import time
+import tracemalloc
+from collections.abc import Callable
+from pathlib import Path
+
+from dropgate.checkpoint.scan import scan
+from dropgate.evaluation.items import write_items
+from dropgate.evaluation.requests import Reply
+from dropgate.evaluation.runner import Tally
+from dropgate.evaluation.session import item_results
+from dropgate.evaluation.store import Evidence
+from dropgate.evaluation.suite import load_suite
+from dropgate.evaluation.workload import build_workload
+from dropgate.gate.suite import Gate
+from dropgate.gate.task import Score
+from dropgate.pipeline.fitting import fit
+from dropgate.pipeline.inspection import inspect, resolve
+from dropgate.pipeline.job import plan_job
+from dropgate.registry.store import Registry
+from dropgate.values import MIB
+from tests.support.records import delivered, passed
+from tests.support.tiny import tiny_moe, write_hollow
+
+Work = Callable[[], object]
+
+
+def items(folder: Path, count: int) -> Work:
+    """Loading a suite, storing each reply, scoring, the gate and the results file."""
+    (folder / "items.csv").write_text("prompt,answer\n" + "".join(f"What follows {n}?,{n + 1}\n" for n in range(count)))
+    (folder / "suite.yaml").write_text("tasks: [{name: own, file: items.csv}]")
+
+    def work() -> None:
+        workload = build_workload(load_suite(folder / "suite.yaml"), chat=True, context_tokens=4096)
+        baseline = {"own": [Score(float(n % 50 == 0)) for n in range(count)]}
+        tally = Tally(workload, Gate(workload.rules, baseline, stop_on="fail"), {})
+        with Evidence("scale").writer() as writer:
+            for request in list(tally.missing()):
+                reply = Reply(text=str(int(request.prompt.split()[-1][:-1]) + 1))
+                writer.keep([(request.key, reply)])
+                tally.add(request, reply)
+        write_items(folder / "items.jsonl", item_results(tally, baseline))
+        if tally.gate.results()[0].items_used != count:
+            raise SystemExit("the gate stopped early")
+
+    return work
+
+
+def tensors(folder: Path, count: int) -> Work:
+    """Inspect, fit and scan."""
+    model, experts = tiny_moe(folder / "model"), count // 6
+    shapes = {name: value.shape for name, value in model.tensors().items() if ".mlp." not in name}
+    for layer in (f"model.layers.{number}.mlp" for number in (0, 1)):
+        shapes[f"{layer}.gate.weight"] = (experts, 64)
+        for name, shape in (("gate", (16, 64)), ("up", (16, 64)), ("down", (64, 16))):
+            shapes |= {f"{layer}.experts.{n}.{name}_proj.weight": shape for n in range(experts)}
+    model.edit("config.json", num_experts=experts, moe_intermediate_size=16)
+
+    def work() -> None:
+        write_hollow(model.folder / "model.safetensors", {name: ("F16", shape) for name, shape in shapes.items()})
+        job = plan_job(str(model))
+        inspection = inspect(resolve(job.reference).value, job.brief).value
+        fit(inspection, job.brief)
+        scan(inspection.checkpoint)
+
+    return work
+
+
+def runs(folder: Path, count: int) -> Work:
+    """What `status` and a triage ask of MLflow."""
+    registry = Registry()
+    tags = registry._client.get_run(delivered(passed("chat", "a/b")).run_id).data.tags
+    for number in range(count):
+        registry._client.create_run(registry._experiment, tags=tags | {"evidence": str(number)})
+    return lambda: (registry.recent_runs(10), registry.recent_runs(5, evidence="7"), delivered(passed("chat", "a/b")))
+
+
+def measure(case: Callable[[Path, int], Work], count: int) -> tuple[float, float]:
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ.update(DROPGATE_HOME=scratch, DROPGATE_CACHE=scratch)
+        work = case(Path(scratch), count)
+        work()  # So that imports and caches are in neither figure.
+        began = time.perf_counter()
+        work()
+        seconds = time.perf_counter() - began
+        tracemalloc.start()
+        work()
+        return seconds, tracemalloc.get_traced_memory()[1] / MIB
+
+
+def main() -> None:
+    print("| Case | Sizes | Seconds | Ratio | Peak MiB | Ratio |")
+    for case, usual in ((items, 12_000), (tensors, 10_000), (runs, 500)):
+        with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+            small, large = (pool.apply(measure, (case, count)) for count in (usual, 10 * usual))
+        cells = [f"{a:.2f}, {b:.2f} | {b / a:.1f}" for a, b in zip(small, large, strict=True)]
+        print(f"| {case.__name__} | {usual:,}, {10 * usual:,} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
