@@ -31,6 +31,7 @@ services:
       PREFECT_SERVER_DATABASE_CONNECTION_URL: postgresql+asyncpg://dropgate:${POSTGRES_PASSWORD}@postgres/prefect
       PREFECT_SERVER_API_AUTH_STRING: ${PREFECT_API_AUTH_STRING:?set it in .env, as user:password}
       PREFECT_SERVER_UI_API_URL: /api
+      PREFECT_SERVER_UI_STATIC_DIRECTORY: /data/ui  # It is unpacked at start, by an ordinary user.
       PREFECT_SERVER_ANALYTICS_ENABLED: "false"
     ports: ["${DROPGATE_BIND:-127.0.0.1}:4200:4200"]
     depends_on: {postgres: {condition: service_healthy}}
@@ -44,6 +45,7 @@ services:
     environment:
       MLFLOW_BACKEND_STORE_URI: postgresql+psycopg2://dropgate:${POSTGRES_PASSWORD}@postgres/mlflow
       MLFLOW_SERVER_ALLOWED_HOSTS: mlflow:5000,localhost:5000,127.0.0.1:5000,${DROPGATE_SERVER:-localhost}:5000
+      MLFLOW_SERVER_CORS_ALLOWED_ORIGINS: http://${DROPGATE_SERVER:-localhost}:5000
       MLFLOW_DISABLE_TELEMETRY: "true"
     ports: ["${DROPGATE_BIND:-127.0.0.1}:5000:5000"]
     volumes: ["artifacts:/data"]

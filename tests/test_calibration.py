@@ -107,3 +107,12 @@ def test_a_file_past_the_limit_is_refused_unread(tmp_path):
         file.truncate(2**33)
     with pytest.raises(InputError, match="limit of 4,096 MiB"):
         load_calibration(CalibrationChoice(file=tmp_path / "huge.jsonl"), ())
+
+
+def test_a_role_is_read_loosely_and_an_unknown_one_is_refused(tmp_path):
+    path = tmp_path / "chats.jsonl"
+    path.write_text('{"messages": [{"role": " User ", "content": "Hi"}]}')
+    assert load_calibration(CalibrationChoice(file=path), ()).conversations == [[{"role": "user", "content": "Hi"}]]
+    path.write_text('{"messages": [{"role": "usr", "content": "Hi"}]}')
+    with pytest.raises(InputError, match=r"line 1: 'usr' is not a role.*Did you mean user"):
+        load_calibration(CalibrationChoice(file=path), ())

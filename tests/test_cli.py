@@ -1,5 +1,9 @@
-import pytest
+import shlex
 
+import pytest
+import typer
+
+from dropgate.cli import app
 from dropgate.cli.terminal import plain
 from tests.support.command import run, run_json
 
@@ -27,3 +31,15 @@ def test_with_json_even_a_refusal_is_one_object(site):
 
 def test_strangers_text_cannot_drive_the_terminal():
     assert plain("[red]\x1b[2J\u202e").plain == r"[red]\x1b[2J\u202e"
+
+
+def test_every_commands_example_is_one_that_it_takes():
+    group = typer.main.get_command(app)
+    for name, command in group.commands.items():
+        words = shlex.split(command.epilog.removeprefix("Example: dropgate "))
+        assert command.make_context(name, words[1:]).command.name == words[0]
+
+
+def test_the_shell_completes_commands():
+    asked = {"_DROPGATE_COMPLETE": "complete_bash", "COMP_WORDS": "dropgate re", "COMP_CWORD": 1}
+    assert set(run(env=asked).stdout.split()) == {"rehearse", "report"}

@@ -15,19 +15,12 @@ import pytest
 from dropgate.checkpoint import hub as hub_client
 from dropgate.checkpoint.source import parse_reference
 from dropgate.registry.store import Registry
-from tests.support.command import ROOT, run, run_json, wait_for
+from tests.support.command import FAULTY, HANG, run, run_json, wait_for
 from tests.support.fleet import Fleet
 from tests.support.scripted import scripted_model, scripted_slot
 
 pytestmark = pytest.mark.slow
-FAULTY = ROOT / "tests/support/faulty.py"
 STAGES = "resolve inspect fit prepare pull scan baseline boot probe evaluate record verdict promote"
-HANG = """
-import psutil, dropgate.engine.client as client
-if moment == "evaluate begins":
-    client.STALL_S = 5
-    next(each for each in psutil.Process().children(True) if each.name().startswith("VLLM::")).suspend()
-"""
 
 
 @pytest.fixture

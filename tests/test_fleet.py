@@ -1,8 +1,10 @@
 """From a commit on the hub to a served version, through two workers. Each test goes on from the one before."""
 
 import json
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
 
 import openai
 import psutil
@@ -10,12 +12,17 @@ import pytest
 
 from dropgate.processes import free_port
 from tests.support.command import codes, run, wait_for
-from tests.support.fleet import Fleet, fetched
+from tests.support.fleet import Fleet, fetched, webhook
 from tests.support.scripted import scripted_model
 
 pytestmark = pytest.mark.slow
 KEY, PORT = "a-key-for-the-tests", free_port()
 WATCH = {"models": "acme/*-chat", "promote": True}
+SAVE_BLOCK = """
+import sys
+from prefect.blocks.notifications import CustomWebhookNotificationBlock as Block
+Block(name="team", url=sys.argv[1], json_data={"text": "{{subject}}"}).save("team")
+"""
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +32,9 @@ def fleet(tmp_path_factory):
         fleet.write_site(watches=[WATCH])
         assert fleet.command("watch")["results"][0]["state"] == "started"
         fleet.commit = fleet.hub.publish("acme/new-chat", scripted_model(fleet.folder / "new").folder)
-        fleet.write_site(watches=[WATCH], schedules={"watch": "* * * * *"})
+        address, fleet.told = fleet.enter_context(webhook())
+        assert not run("-c", SAVE_BLOCK, address, program=sys.executable, env=fleet.on("one")).returncode
+        fleet.write_site(watches=[WATCH], schedules={"watch": "* * * * *"}, notify={"blocks": "custom-webhook/team"})
         fleet.deployed = fleet.command("deploy")["deployments"]
         for host in ("one", "two"):
             fleet.keep_running(host, "worker")
@@ -53,6 +62,15 @@ def test_a_schedule_fires_and_a_new_commit_ends_as_a_promoted_version(fleet):
     assert (fleet.incumbent().tags["model"], fleet.incumbent().tags["commit"]) == ("acme/new-chat", fleet.commit)
     doctor = fleet.command("doctor")
     assert not codes(doctor) & {"not-joined", "worker-absent", "service-down"}
+
+
+def test_the_verdict_reaches_a_notification_block_and_prefect_and_mlflow_link_to_each_other(fleet):
+    assert wait_for(lambda: fleet.told, 60) == [("/", {"text": "pass: triage of acme/new-chat for chat"})]
+    flow_run, run_id = fleet.flow_runs("triage")[0]["id"], fleet.incumbent().run_id
+    artifacts = fetched(f"{fleet.prefect}/artifacts/filter", {"artifacts": {"flow_run_id": {"any_": [flow_run]}}})
+    texts = [each["data"] for each in artifacts if each["type"] == "markdown"]
+    assert any(text.startswith("**PASS**") for text in texts) and all(run_id in text for text in texts)
+    assert flow_run in fleet.client.get_run(run_id).data.tags["mlflow.note.content"]
 
 
 def test_it_answers_the_openai_client_and_only_with_the_key(fleet):
@@ -96,6 +114,21 @@ def test_a_rollback_is_served_and_no_request_is_lost_to_the_swap(fleet):
     production = fleet.command("status")["slots"][0]["production"]
     assert (production["moves"][-1]["why"], production["moves"][-1]["replaced"]) == ("Rolled back: a drill", 3)
     assert production["serving"] == {"prod": "serving"}
+
+
+@pytest.mark.long
+def test_workers_rehearse_and_sweep_and_a_bench_hands_a_load_test_to_production(fleet):
+    assert fleet.command("rehearse", "chat", host="prod")["host"] in ("one", "two")
+    assert fleet.command("sweep", "acme/rival", "--recipe", "fp8")["results"][0]["verdict"] == "pass"
+    assert "says nothing of production" in fleet.command("loadtest", "chat", code=2)["error"]
+    always = f"{datetime.now(UTC) - timedelta(hours=1):%H:%M}-{datetime.now(UTC) + timedelta(hours=1):%H:%M} UTC"
+    fleet.write_site(hosts={"prod": {"role": "production", "window": always}})
+    worker = fleet.keep_running("prod", "worker", DROPGATE_API_KEY=KEY)
+    measured = fleet.command("loadtest", "chat", "--duration", "3s", "--concurrency", "2")
+    assert (measured["host"], measured["version"], measured["levels"][0]["failed"]) == ("prod", 2, 0)
+    worker.stop()
+    fleet.write_site(hosts={"two": {"role": "sandbox"}})
+    assert fleet.running["two-worker"].wait(60) == 2
 
 
 @pytest.mark.long

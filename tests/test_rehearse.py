@@ -2,6 +2,7 @@
 
 import json
 import platform
+import sys
 from contextlib import suppress
 
 import mlflow
@@ -12,7 +13,7 @@ from dropgate.engine.bench import Bench
 from dropgate.evaluation.workload import build_workload
 from dropgate.pipeline.rehearsal import before, plan_rehearsal
 from dropgate.registry.store import Registry
-from tests.support.command import codes, descendants, run_json, start, wait_for
+from tests.support.command import FAULTY, HANG, codes, descendants, run_json, start, wait_for
 from tests.support.real import SMALL
 
 pytestmark = pytest.mark.slow
@@ -115,6 +116,15 @@ def test_an_engine_killed_in_a_soak_is_reported_and_a_killed_soak_keeps_its_evid
     assert (killed["verdict"], killed["stage"]) == ("error", "soak")
     assert Registry().outcome(killed["run_id"]).soak.requests
     assert "soak.jsonl" in {file.path for file in client.list_artifacts(killed["run_id"])}
+
+
+@pytest.mark.long
+def test_an_engine_that_hangs_in_a_soak_is_restarted_and_the_run_held():
+    fault = HANG.replace("evaluate begins", "soak begins").replace("STALL_S = 5", "STALL_S = 20")
+    answer = run_json(
+        "-P", FAULTY, "rehearse", "default", "--soak", "25s", code=3, program=sys.executable, env={"FAULT": fault}
+    )
+    assert (codes(answer, "hold"), answer["soak"]["restarts"], answer["soak"]["errors"]) == ({"engine-died"}, 1, 0)
 
 
 @pytest.mark.long

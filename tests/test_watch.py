@@ -1,9 +1,6 @@
 """The real hub client against a local server, and real MLflow."""
 
-import json
 import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
@@ -12,6 +9,7 @@ from dropgate.config.site import Watch
 from dropgate.fleet.watching import poll
 from dropgate.registry.store import Registry
 from tests.support.command import run_json
+from tests.support.fleet import webhook
 from tests.support.records import delivered, passed
 from tests.support.tiny import Tiny
 
@@ -81,23 +79,14 @@ def test_a_rate_limit_a_gate_and_our_own_errors_lose_no_drop(watcher, hub, tiny,
 def test_on_one_machine_the_command_triages_and_tells_a_webhook_though_a_block_is_missing(
     hub, tiny, site, home, monkeypatch
 ):
-    told = []
-
-    class Hook(BaseHTTPRequestHandler):
-        def do_POST(self):
-            told.append((self.path, json.loads(self.rfile.read(int(self.headers["Content-Length"])))))
-            self.send_response(204), self.end_headers()
-
     monkeypatch.setenv("DROPGATE_HOME", str(home))
-    with HTTPServer(("127.0.0.1", 0), Hook) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        monkeypatch.setenv("DROPGATE_WEBHOOK", f"http://127.0.0.1:{server.server_port}/hook")
+    with webhook() as (address, told):
+        monkeypatch.setenv("DROPGATE_WEBHOOK", f"{address}/hook")
         site("watches: [acme]\nnotify: {webhook: $DROPGATE_WEBHOOK, blocks: slack-webhook/absent}")
         run_json("watch", code=0)
         tiny.edit("tokenizer_config.json", chat_template="{{ raise_exception('<!channel> @here') }}")
         hub.publish("acme/broken-chat", tiny.folder)
         (seen,) = run_json("watch", code=0)["results"]
-        server.shutdown()
     ((path, message),) = told
     assert (path, message["verdict"], message["run_id"], seen["state"]) == ("/hook", "fail", seen["run_id"], "triaged")
     assert "channel" in message["text"] and "<!channel>" not in message["text"] and "@here" not in message["text"]

@@ -13,6 +13,13 @@ import psutil
 DROPGATE = Path(sys.executable).with_name("dropgate")
 ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared"
+FAULTY = ROOT / "tests/support/faulty.py"
+HANG = """
+import psutil, dropgate.engine.client as client
+if moment == "evaluate begins":
+    client.STALL_S = 5
+    next(each for each in psutil.Process().children(True) if each.name().startswith("VLLM::")).suspend()
+"""
 
 
 def start(*arguments, env=None, program=DROPGATE, cwd=None):

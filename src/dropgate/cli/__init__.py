@@ -2,6 +2,7 @@
 
 import gc
 import os
+from collections.abc import Callable
 
 import typer
 
@@ -14,33 +15,46 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-app.command(epilog="Example: dropgate triage HuggingFaceTB/SmolLM2-135M-Instruct --no-promote")(triage.triage)
-app.command(epilog="Example: dropgate check --template chat_template.jinja --tools")(check.check)
-app.command(
-    context_settings=planning.TAKES_VLLM_FLAGS,
-    epilog="Example: dropgate fit ./Llama-3.3-70B --gpu h100-nvl --quantization fp8 --max-model-len 32k",
-)(planning.fit)
-app.command(
-    context_settings=planning.TAKES_VLLM_FLAGS,
-    epilog="Example: dropgate size ./Llama-3.3-70B --max-model-len 32k --concurrency 16",
-)(planning.size)
-app.command(epilog="Example: dropgate compare results/old results/new --margin 2")(compare.compare)
-app.command(epilog="Example: dropgate sweep org/name --recipe nvfp4 --recipe fp8")(sweep.sweep)
-app.command(epilog="Example: dropgate gc --budget 500G --dry-run")(sweep.gc)
-app.command(epilog="Example: dropgate adopt org/name --slot chat --vllm-arg=--max-model-len=32k")(triage.adopt)
-app.command(epilog="Example: dropgate promote RUN --accept 'the lost items are mislabelled'")(production.promote)
-app.command(epilog="Example: dropgate rollback chat --reason 'tool calls time out'")(production.rollback)
-app.command(epilog="Example: dropgate serve chat --port 8000")(production.serve)
-app.command(epilog="Example: dropgate rehearse chat --vllm-version 0.36.0 --soak 48h")(upgrades.rehearse)
-app.command(epilog="Example: dropgate loadtest chat --concurrency 8 --concurrency 64")(upgrades.loadtest)
-app.command(epilog="Example: dropgate init --slot chat")(fleet.init)
-app.command(epilog="Example: PREFECT_API_URL=http://server:4200/api dropgate deploy")(fleet.deploy)
-app.command(epilog="Example: DROPGATE_HOST=bench-1 dropgate worker")(fleet.worker)
-app.command(epilog="Example: dropgate watch --every 10m")(fleet.watch)
-app.command(epilog="Example: dropgate doctor --json")(doctor.doctor)
-app.command(epilog="Example: dropgate status --recent 50")(records.status)
-app.command(epilog="Example: dropgate report RUN -o report.html")(records.report)
-app.command(epilog="Example: dropgate ui --port 5001 --no-browser")(records.ui)
+COMMANDS: dict[str, dict[Callable[..., None], str]] = {
+    "Judge a model": {
+        triage.triage: "HuggingFaceTB/SmolLM2-135M-Instruct --no-promote",
+        check.check: "--template chat_template.jinja --tools",
+        planning.fit: "./Llama-3.3-70B --gpu h100-nvl --quantization fp8 --max-model-len 32k",
+        planning.size: "./Llama-3.3-70B --max-model-len 32k --concurrency 16",
+        sweep.sweep: "org/name --recipe nvfp4 --recipe fp8",
+        fleet.watch: "--every 10m",
+    },
+    "Review": {
+        records.status: "--recent 50",
+        records.ui: "--port 5001 --no-browser",
+        records.report: "RUN -o report.html",
+        compare.compare: "results/old results/new --margin 2",
+    },
+    "Production": {
+        triage.adopt: "org/name --slot chat --vllm-arg=--max-model-len=32k",
+        production.promote: "RUN --accept 'the lost items are mislabelled'",
+        production.rollback: "chat --reason 'tool calls time out'",
+        production.serve: "chat --port 8000",
+        upgrades.rehearse: "chat --vllm-version 0.36.0 --soak 48h",
+        upgrades.loadtest: "chat --concurrency 8 --concurrency 64",
+    },
+    "Set up": {
+        fleet.init: "--slot chat",
+        doctor.doctor: "--json",
+        fleet.deploy: "--json",
+        fleet.worker: "",
+        sweep.gc: "--budget 500G --dry-run",
+    },
+}
+"""By the heading that `--help` lists them under, each with an example."""
+
+for heading, commands in COMMANDS.items():
+    for function, example in commands.items():
+        app.command(
+            rich_help_panel=heading,
+            epilog=f"Example: dropgate {function.__name__} {example}",
+            context_settings=planning.TAKES_VLLM_FLAGS if function in (planning.fit, planning.size) else None,
+        )(function)
 
 
 def main() -> None:

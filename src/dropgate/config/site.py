@@ -54,6 +54,8 @@ def checked_name(value: str) -> str:
 FlagsField = Annotated[Flags, BeforeValidator(_flags)]
 Name = Annotated[str, AfterValidator(checked_name)]
 Lower = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+Command = Annotated[str, AfterValidator(lambda text: text.replace("\xa0", " "))]
+"""Pasted from a web page, it may hold no-break spaces, which a shell does not split at."""
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 NearFile = Annotated[Path, AfterValidator(lambda path, info: _folder(info) / path.expanduser())]
 """A path, relative to the file that names it."""
@@ -66,9 +68,9 @@ class Host(Section):
     link: Annotated[Literal["nvlink", "pcie"], Lower] = "pcie"
     vllm_args: FlagsField = Flags()
     window: WindowField = None
-    free: str | None = None
+    free: Command | None = None
     """A shell command that stops whatever serves on the cards."""
-    restore: str | None = None
+    restore: Command | None = None
     price_per_hour: Positive | None = None
 
     @model_validator(mode="after")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dropgate import paths
-from dropgate.config.files import open_text
+from dropgate.config.files import open_text, suggest
 from dropgate.config.site import CalibrationChoice
 from dropgate.errors import InputError, TransientError
 from dropgate.evaluation.own_items import json_lines
@@ -20,6 +20,7 @@ Conversation = list[dict[str, str]]
 FALLBACK = "dropgate's small built-in set"
 MAX_FILE_BYTES = 4 * GIB
 ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
+ROLES |= {role: role for role in ("system", "developer", "user", "assistant", "tool")}
 SHARED_WORDS = (4, 8)
 """A run of 8 words in common is an overlap. So is a whole turn of 4 to 7."""
 
@@ -79,7 +80,9 @@ def _conversation(row: Mapping[str, Any], column: str | None, where: str) -> Con
         role, content = turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))
         if not (isinstance(role, str) and isinstance(content, str)):
             raise InputError(f"{where}: every turn needs a role, and content that is text.")
-        conversation.append({"role": ROLES.get(role.lower(), role.lower()), "content": content})
+        if role.strip().lower() not in ROLES:
+            raise InputError(f"{where}: {role[:40]!r} is not a role.", suggest(role, set(ROLES.values())))
+        conversation.append({"role": ROLES[role.strip().lower()], "content": content})
     return conversation
 
 

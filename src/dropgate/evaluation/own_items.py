@@ -69,9 +69,8 @@ def _column(header: Sequence[str], names: Sequence[str]) -> int | None:
 
 def _no_columns(where: str, names: tuple[Sequence[str], Sequence[str]]) -> InputError:
     wanted = " and ".join("/".join(alternatives) for alternatives in dict.fromkeys(names))
-    return InputError(
-        f"{where}: there are no columns named {wanted}.", "Name them with the task's prompt and answer keys."
-    )
+    fix = "Add that header." if names[0] == names[1] else "Name them with the task's prompt and answer keys."
+    return InputError(f"{where}: there are no columns named {wanted}.", fix)
 
 
 def _from_json(path: Path, text: str, names: tuple[Sequence[str], Sequence[str]]) -> Iterator[Row]:

@@ -32,7 +32,7 @@ def deployment_of(flow: str) -> UUID | None:
     if not os.environ.get("PREFECT_API_URL") or load_site().this_host()[1].role == "sandbox":
         return None
     from prefect import get_client
-    from prefect.exceptions import ObjectNotFound
+    from prefect.exceptions import ObjectNotFound, PrefectHTTPStatusError
 
     check_server()
     with get_client(sync_client=True) as client:
@@ -40,6 +40,9 @@ def deployment_of(flow: str) -> UUID | None:
             return client.read_deployment_by_name(f"{flow}/{POOL}").id
         except ObjectNotFound:
             return None
+        except PrefectHTTPStatusError as error:
+            message = f"Prefect answered HTTP {error.response.status_code}."
+            raise InfrastructureError(message, "Check PREFECT_API_AUTH_STRING and the server's log.") from None
 
 
 def start(flow: str, kind: type[M], parameters: Mapping[str, Any], *, here: bool, detach: bool) -> M | HandedOver:
