@@ -63,6 +63,7 @@ def test_two_triages_at_once_in_one_home_take_turns_and_the_second_is_judged_aga
         assert {(each["version"], each["incumbent_version"]) for each in both} == {(1, None), (2, 1)}
 
 
+@pytest.mark.long
 def test_a_hung_engine_is_restarted_and_a_verdict_waits_for_mlflow(model, tmp_path, monkeypatch):
     with Fleet(tmp_path) as servers:
         servers.start_mlflow()

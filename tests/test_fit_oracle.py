@@ -41,7 +41,8 @@ def logs(tmp_path_factory):
 
 @pytest.mark.parametrize("family", CONFIGS)
 def test_vllm_logs_the_planned_tokens_and_holds_the_planned_weights(logs, family):
-    flags = Flags.of(**OPTIONS)
+    # On a CPU with AVX-512 BF16, vLLM sets this flag by itself.
+    flags = Flags.of(**OPTIONS, mamba_ssm_cache_dtype="float32" if "Reset SSM cache type" in logs[family] else None)
     model = Model.read({"config.json": CONFIGS[family]}, {}, flags)
     plan = make_plan(Setup(model, "cpu", Card(memory_gib=16, compute_capability=0), Release(ENGINE.release), flags))
     weighed = re.search(r"weight bytes: (\d+)", logs[family])

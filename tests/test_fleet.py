@@ -82,6 +82,7 @@ def test_it_answers_the_openai_client_and_only_with_the_key(fleet):
         assert fetched(url, key=KEY) and not fetched(url) and not fetched(url, key="wrong")
 
 
+@pytest.mark.long
 def test_of_two_promotions_that_race_the_second_is_judged_again(fleet):
     fleet.hub.publish("acme/rival", scripted_model(fleet.folder / "rival", seed=1).folder)
     local = scripted_model(fleet.folder / "local", seed=2)
@@ -100,6 +101,7 @@ def test_of_two_promotions_that_race_the_second_is_judged_again(fleet):
     assert fleet.incumbent().run_id == second["run_id"]
 
 
+@pytest.mark.long
 def test_a_rollback_is_served_and_no_request_is_lost_to_the_swap(fleet):
     (fleet.folder / "local").rename(fleet.folder / "gone")
     wait_until_served(3)

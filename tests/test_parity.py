@@ -88,7 +88,7 @@ def stock(live, folder, names, model, route, *options):
 
 def test_generation(live, tmp_path):
     """With lm-eval's real gsm8k where its data is at hand: its prompts, examples, filters and metric."""
-    rows = [{"question": f"What is {n} + 2?", "answer": f"#### {n + 2}"} for n in range(4)]
+    rows = [{"question": f"What is {n} + {m}?", "answer": f"#### {n + m}"} for n in range(1, 5) for m in (0, 7)]
     rows += (
         sorted(map(json.loads, GSM8K.read_text().splitlines()), key=lambda row: len(str(row)))[:8]
         if GSM8K.exists()

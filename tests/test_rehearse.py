@@ -60,6 +60,7 @@ def test_after_a_change_of_driver_the_stored_reference_stands_in_for_the_old_sta
     assert len(old.value.baseline.scores["smoke_arithmetic"]) == 24
 
 
+@pytest.mark.long
 def test_with_no_change_it_really_runs_and_passes(adopted, client):
     answer = run_json("rehearse", "default", code=0)
     assert (adopted[1]["promoted"], answer["promoted"], answer["changed"], answer["reused"]) == (True, False, [], False)
