@@ -55,7 +55,7 @@ def ui(tmp_path_factory):
 
 @pytest.fixture
 def page(ui):
-    opened = ui[2].new_page(viewport={"width": 1500, "height": 1000})
+    opened = ui[2].new_page(viewport={"width": 2200, "height": 1000})
     opened.route(lambda url: url.startswith("http") and "//127.0.0.1:" not in url, lambda route: route.abort())
     yield opened
     opened.close()
@@ -70,9 +70,10 @@ def test_a_runs_page_gives_the_verdict_why_and_what_next_and_leads_to_the_report
     expect(page.frame_locator("iframe").get_by_text("Answers that flipped")).to_be_visible()
 
 
-def test_the_run_table_filters_by_verdict(ui, page):
-    runs = ui[1].url.rpartition("/")[0]
-    page.goto(runs)
+def test_the_run_table_shows_verdicts_and_filters_by_them(ui, page, monkeypatch):
+    monkeypatch.setenv("DROPGATE_HOME", str(ui[0]))
+    page.goto(ui[1].url.partition("/#")[0] + Registry().run_table())
+    expect(page.get_by_role("gridcell", name="fail", exact=True)).to_be_visible()
     expect(page.get_by_role("link", name="second").first).to_be_visible()
     page.get_by_role("combobox").first.fill("tags.verdict = 'fail' and tags.slot = 'chat'")
     page.keyboard.press("Enter")

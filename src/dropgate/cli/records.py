@@ -84,15 +84,15 @@ def ui(
 ) -> None:
     """Open the MLflow UI on this home's verdicts."""
     with command(verbose=verbose) as terminal:
-        address = ui_address(port)
+        from dropgate.registry.store import Registry
+
+        # Before the server starts, since it and a triage must not create the database at once.
+        address = ui_address(port) + Registry().run_table()
         if has_own_server():
             _open(address, browser)
             terminal.answer({}, plain(address))
         if _listening(port):
             raise InputError(f"Port {port} is in use.", "Pass --port with another.")
-        from dropgate.registry.store import Registry
-
-        Registry().recent_runs(1)  # Creates the database, which the server and a triage must not do at once.
         serve = [sys.executable, "-P", "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port)]
         serve += ["--workers", "1", "--no-serve-artifacts", "--default-artifact-root", str(paths.home("artifacts"))]
         env = os.environ | {"MLFLOW_BACKEND_STORE_URI": tracking_uri(), "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
@@ -100,7 +100,7 @@ def ui(
             while server.status is None and not _listening(port):
                 time.sleep(0.2)
             if server.status is None:
-                terminal.say(f"MLflow is at {address}. Ctrl-C stops it.")
+                terminal.say(f"MLflow is at {address} until Ctrl-C.")
                 _open(address, browser)
             try:
                 server.wait()

@@ -63,7 +63,7 @@ class Terminal:
     def stage_ended(self, name: str, summary: str, seconds: float, ok: bool) -> None:
         self.settle()
         mark = plain("ok ", "green") if ok else plain("no ", "red")
-        line = mark + plain(f"{name:<9}", "bold") + plain(summary) + plain(f"  {duration(seconds)}", "dim")
+        line = mark + plain(f"{name:<10}", "bold") + plain(summary) + plain(f"  {duration(seconds)}", "dim")
         self._err.print(line, soft_wrap=True)
 
     @contextmanager

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import wraps
 from typing import ParamSpec
 
+from dropgate import progress
 from dropgate.engine.arithmetic import expected_path, judge_path, observed_path
 from dropgate.engine.bench import Bench
 from dropgate.engine.candidate import Candidate
@@ -161,7 +162,8 @@ def evaluate(job: Job, trial: Trial, registry: Registry, bench: Bench) -> Staged
             answer(bench, trial.launch, trial.subject.rendering, tally, trial.evidence)
     items.write_items(bench.folder / items.FILE_NAME, item_results(tally, trial.baseline.scores))
     flipped = [*flips.find_flips(tally, "incumbent", trial.baseline.scores, trial.baseline.answers)]
-    flipped += flips.find_flips(tally, "source", trial.reference.scores or {}, trial.reference.answers)
+    if trial.reference.scores and trial.reference.scores != trial.baseline.scores:  # The source may be the incumbent.
+        flipped += flips.find_flips(tally, "source", trial.reference.scores, trial.reference.answers)
     if flipped:
         flips.write_flips(bench.folder / flips.FILE_NAME, flipped)
     results = tally.gate.results()
@@ -193,6 +195,8 @@ def imprint_of(launch: Launch, bench: Bench, *, thorough: bool, context_tokens: 
     if not bench.running and (refusal := bench.boot(launch)):
         raise InfrastructureError(f"It does not boot again. {refusal.message}")
     stack, context = stack_of(launch, bench.figures), context_tokens or launch.candidate.context_tokens
+    if thorough:
+        progress.say(f"Recording the answers of {stack.engine}, up to {context:,} tokens of context, and their noise.")
     return bench.use(lambda client: take_imprint(client, stack, context, thorough=thorough))
 
 

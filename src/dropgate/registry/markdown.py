@@ -12,24 +12,22 @@ TASKS_SHOWN = 12
 
 
 def run_description(outcome: Outcome) -> str:
-    head = f"**{outcome.verdict.value.upper()}** at {outcome.stage}, for slot {as_markdown_text(outcome.slot)}."
-    parts = [f"{head} {as_markdown_text(outcome.reason[:600])}"]
-    for label, text in (("Accepted", outcome.accepted), ("Next", outcome.next_step)):
-        parts += [f"**{label}:** {as_markdown_text(text[:400])}"] if text else []
     links = {
         "Full report": outcome.url and f"{outcome.url}/artifacts/{report.FILE_NAME}",
         "Prefect run": outcome.flow_run_url,
     }
-    parts.append(" \u00b7 ".join(f"[{label}]({address})" for label, address in links.items() if address))
-    rows = [
-        " | ".join(
-            ("", as_markdown_text(task.name), show_score(task, task.score), show_difference(task), task.verdict, "")
-        ).strip()
-        for task in outcome.tasks[:TASKS_SHOWN]
-    ]
-    if rows:
-        parts.append("\n".join(["| Task | Score | Difference | Verdict |", "|---|---|---|---|", *rows]))
-    return "\n\n".join(parts)
+    head = [f"**{outcome.verdict.value.upper()}** at {outcome.stage}, for slot {as_markdown_text(outcome.slot)}"]
+    head += [
+        f"[{label}]({address})" for label, address in links.items() if address
+    ]  # MLflow folds all but a few lines.
+    parts = [" \u00b7 ".join(head) + f"  \n{as_markdown_text(outcome.reason[:600])}"]
+    for label, text in (("Accepted", outcome.accepted), ("Next", outcome.next_step)):
+        parts += [f"**{label}:** {as_markdown_text(text[:400])}"] if text else []
+    rows = []
+    for task in outcome.tasks[:TASKS_SHOWN]:
+        figures = ", ".join(filter(None, (show_score(task, task.score), show_difference(task))))
+        rows.append(f"- {as_markdown_text(task.name)}: **{task.verdict.value}**, {figures}")
+    return "\n\n".join([*parts, "\n".join(rows)])
 
 
 def as_markdown_text(text: str) -> str:

@@ -16,12 +16,23 @@ from dropgate.registry.markdown import as_code, as_markdown_text, run_descriptio
 from dropgate.registry.outcome import FILE_NAME, Outcome
 from dropgate.values import Frozen
 
+COLOURS = {"pass": "#15753a", "fail": "#bd2424", "inconclusive": "#d99000", "error": "#7b3fb3"}
+LEADERBOARD = "leaderboard"
+
+
+def leaderboard_tags() -> dict[str, str]:
+    """For the experiment: a shared view of the run table, which by itself would show no verdict."""
+    columns = [f"tags.`{name}`" for name in ("verdict", "stage", "slot", "reason")]
+    columns += [f"metrics.`{name}`" for name in ("mean_score", "worst_difference_in_margins")]
+    return {f"mlflow.sharedViewState.{LEADERBOARD}": json.dumps({"selectedColumns": columns})}
+
 
 def tags(outcome: Outcome, *, flipped: bool) -> dict[str, str]:
     recipe = outcome.candidate.conversion.recipe if outcome.candidate and outcome.candidate.conversion else None
     return _texts(
         {
             "mlflow.runName": outcome.title,
+            "mlflow.runColor": COLOURS[outcome.verdict],
             "recipe": recipe,
             "kernel_path": outcome.kernel_path,
             **outcome.tags,
@@ -56,8 +67,6 @@ def parameters(outcome: Outcome) -> dict[str, str]:
 
 def metrics(outcome: Outcome) -> dict[str, float]:
     values: dict[str, object] = {}
-    for stage in outcome.stages:
-        values[f"seconds/{stage.name}"] = stage.seconds
     for task in outcome.tasks:
         name = _metric_name(task.name)
         values |= {f"score/{name}": task.score, f"items_used/{name}": task.items_used}
@@ -73,6 +82,8 @@ def metrics(outcome: Outcome) -> dict[str, float]:
     groups |= {"soak": outcome.soak, "card": outcome.health} | {f"drift/{p.part}": p for p in outcome.drift_parts}
     for prefix, figures in groups.items():
         values |= {f"{prefix}/{name}": value for name, value in figures or ()}
+    for stage in outcome.stages:
+        values[f"seconds/{stage.name}"] = stage.seconds
     return {name: float(value) for name, value in values.items() if isinstance(value, int | float)}
 
 

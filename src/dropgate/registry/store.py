@@ -74,7 +74,10 @@ class Registry:
             # A server chooses where artifacts go. Left alone, a local store would use the working directory.
             location = None if has_own_server() else paths.home("artifacts").as_uri()
             with _unless("RESOURCE_ALREADY_EXISTS"):
-                self._client.create_experiment(name, location, {"mlflow.experimentKind": "custom_model_development"})
+                view = presentation.leaderboard_tags() if name in (EXPERIMENT, SANDBOX) else {}
+                self._client.create_experiment(
+                    name, location, {"mlflow.experimentKind": "custom_model_development", **view}
+                )
             found = self._client.get_experiment_by_name(name)
         if found is None or found.lifecycle_stage != "active":
             raise InputError(f"MLflow's experiment {name} is deleted.", "Restore it: mlflow experiments restore")
@@ -195,6 +198,12 @@ class Registry:
     def is_closed(self, run_id: str) -> bool:
         with _reaching():
             return bool(self._client.get_run(run_id).info.status == "FINISHED")
+
+    def run_table(self) -> str:
+        """Its path in the UI. Asking creates the database and the experiment."""
+        with _reaching():
+            view = f"workflowType=machine_learning&viewStateShareKey={presentation.LEADERBOARD}"
+            return f"/#/experiments/{self._experiment}/runs?{view}"
 
     def _url(self, run_id: str, experiment: str = "") -> str:
         return f"{ui_address()}/#/experiments/{experiment or self._experiment}/runs/{run_id}"
