@@ -87,16 +87,16 @@ def measure(case: Callable[[Path, int], Work], count: int) -> tuple[float, float
         os.environ.update(DROPGATE_HOME=scratch, DROPGATE_CACHE=scratch)
         work = case(Path(scratch), count)
         work()  # So that imports and caches are in neither figure.
-        began = time.perf_counter()
+        began = time.process_time()
         work()
-        seconds = time.perf_counter() - began
+        seconds = time.process_time() - began
         tracemalloc.start()
         work()
         return seconds, tracemalloc.get_traced_memory()[1] / MIB
 
 
 def main() -> None:
-    print("| Case | Sizes | Seconds | Ratio | Peak MiB | Ratio |")
+    print("| Case | Sizes | CPU seconds | Ratio | Peak MiB | Ratio |")
     for case, usual in ((items, 12_000), (tensors, 10_000), (runs, 500)):
         with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
             small, large = (pool.apply(measure, (case, count)) for count in (usual, 10 * usual))
