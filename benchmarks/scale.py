@@ -3,11 +3,12 @@
 Run: python -m benchmarks.scale
 """
 
+import gc
 import multiprocessing
 import os
+import re
 import tempfile
 import time
-import tracemalloc
 from collections.abc import Callable
 from pathlib import Path
 
@@ -24,8 +25,8 @@ from dropgate.gate.task import Score
 from dropgate.pipeline.fitting import fit
 from dropgate.pipeline.inspection import inspect, resolve
 from dropgate.pipeline.job import plan_job
+from dropgate.processes import RARE_COLLECTION
 from dropgate.registry.store import Registry
-from dropgate.values import MIB
 from tests.support.records import delivered, passed
 from tests.support.tiny import tiny_moe, write_hollow
 
@@ -82,21 +83,26 @@ def runs(folder: Path, count: int) -> Work:
     return lambda: (registry.recent_runs(10), registry.recent_runs(5, evidence="7"), delivered(passed("chat", "a/b")))
 
 
+def memory_mib(field: str) -> float:
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
 def measure(case: Callable[[Path, int], Work], count: int) -> tuple[float, float]:
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ.update(DROPGATE_HOME=scratch, DROPGATE_CACHE=scratch)
-        work = case(Path(scratch), count)
-        work()  # So that imports and caches are in neither figure.
-        began = time.process_time()
-        work()
-        seconds = time.process_time() - began
-        tracemalloc.start()
-        work()
-        return seconds, tracemalloc.get_traced_memory()[1] / MIB
+    """CPU seconds, and how far resident memory rose."""
+    gc.set_threshold(RARE_COLLECTION)  # As the command does.
+    for size in (60, count):  # The first is so that imports are in neither figure.
+        with tempfile.TemporaryDirectory() as scratch:
+            os.environ.update(DROPGATE_HOME=scratch, DROPGATE_CACHE=scratch)
+            work = case(Path(scratch), size)
+            Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+            resident_mib, began = memory_mib("VmRSS"), time.process_time()
+            work()
+            figures = time.process_time() - began, max(memory_mib("VmHWM") - resident_mib, 1)
+    return figures
 
 
 def main() -> None:
-    print("| Case | Sizes | CPU seconds | Ratio | Peak MiB | Ratio |")
+    print("| Case | Sizes | CPU seconds | Ratio | MiB added | Ratio |")
     for case, usual in ((items, 12_000), (tensors, 10_000), (runs, 500)):
         with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
             small, large = (pool.apply(measure, (case, count)) for count in (usual, 10 * usual))

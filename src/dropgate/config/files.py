@@ -5,6 +5,8 @@ import difflib
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO, TypeVar
 
@@ -62,7 +64,8 @@ def read_text(path: Path, *, limit_bytes: int = MAX_CONFIG_BYTES) -> str:
     """UTF-8 or, with its byte-order mark, UTF-16; any line ending."""
     try:
         with path.open("rb") as file:
-            data = file.read(limit_bytes + 1)
+            # In pieces: one read of the whole limit would allocate that much.
+            data = b"".join(islice(iter(partial(file.read, MIB), b""), limit_bytes // MIB + 1))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     if len(data) > limit_bytes:
