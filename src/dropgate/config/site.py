@@ -321,6 +321,10 @@ class Site(Section):
     def is_fleet(self) -> bool:
         return len(self.hosts) > 1
 
+    def host_of(self, slot: Slot) -> str | None:
+        """The slot's own, or the site's only production host."""
+        return slot.host or next(iter(self.production_hosts), None)
+
     def this_host(self) -> tuple[str, Host]:
         named = os.environ.get("DROPGATE_HOST")
         if named and self.hosts and named not in self.hosts:

@@ -75,8 +75,8 @@ def described_machine(site: Site, name: str) -> Machine | None:
 
 
 def production_machine(site: Site, slot: Slot, here: Machine) -> Machine:
-    """The slot's host, or the site's only production host. A machine with neither is its own production."""
-    name = slot.host or next(iter(site.production_hosts), here.name)
+    """Where the site names no host for the slot, a machine is its own production."""
+    name = site.host_of(slot) or here.name
     return (name != here.name and described_machine(site, name)) or here
 
 

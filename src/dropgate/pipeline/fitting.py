@@ -64,7 +64,7 @@ def fit(inspection: Inspection, brief: Brief) -> Staged[Fitted]:
     if bench.setup.precision and bench.setup.precision.kind == "nvfp4":
         matching = flags_to_match(bench.machine, serving.machine, experts=bool(model.architecture.parts(Experts)))
         fitted = replace(fitted, flags=matching | fitted.flags)
-    if (host := brief.slot.host or next(iter(brief.site.production_hosts), None)) not in (None, serving.machine.name):
+    if (host := brief.site.host_of(brief.slot)) not in (None, serving.machine.name):
         findings.append(warn("production-unplanned", f"The site gives {host} no gpu, so it was not planned for."))
     plans = tuple(each.plan for each in placed)
     summary = "; ".join(f"{p.where}: {p.answer}, {p.weights_gib:.1f} GiB of {p.precision} weights" for p in plans)

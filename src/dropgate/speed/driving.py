@@ -37,11 +37,11 @@ class Target:
 
 def check_host(brief: Brief) -> None:
     here, site = brief.machine, brief.site
-    wanted = brief.slot.host or next(iter(site.production_hosts), None)
+    wanted = site.host_of(brief.slot)
     why = "Its speed says nothing of production's, and is never scaled."
     if wanted is None and site.is_fleet:
         raise InputError(f"{here.name} is a {here.role}, and the site has no production host. {why}")
-    if wanted not in (None, here.name) and wanted:
+    if wanted and wanted != here.name:
         window = site.hosts[wanted].window
         message, fix = (
             f"{here.name} is a {here.role}, and {brief.slot_name} is served on {wanted}. {why}",
