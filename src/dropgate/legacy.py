@@ -1,6 +1,6 @@
 """Released functions whose successors take or give other things. Only `compat.MOVED` leads here."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 from uuid import UUID
@@ -17,6 +17,8 @@ from dropgate.config.flags import Flags
 from dropgate.config.site import Slot, load_site
 from dropgate.config.team_items import read_team_items
 from dropgate.conversion import verify
+from dropgate.conversion.layout import Layout
+from dropgate.conversion.recipe import Recipe
 from dropgate.engine.bench import Bench
 from dropgate.engine.dry_boot import Question, dry_boot
 from dropgate.engine.environment import Engine
@@ -128,6 +130,10 @@ def check_may_move() -> None:
 
 def user() -> str:
     return load_site().this_user()
+
+
+def predicted_bytes(source: Checkpoint, recipe: Recipe, ignore: Sequence[str]) -> float:
+    return Layout(source, recipe, ignore).size_bytes
 
 
 def check_engine_reads(engine: Engine, checkpoint: Checkpoint) -> None:

@@ -107,6 +107,10 @@ def encoding_of(start: bytes) -> str:
     return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
 
 
+def read_yaml(path: Path) -> Any:
+    return _Document(path).data
+
+
 def load_yaml(path: Path, model: type[M]) -> M:
     document = _Document(path)
     try:

@@ -1,13 +1,16 @@
 """Runs `quant/convert.py` in the converter's environment, and makes a whole checkpoint of what it writes."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +18,15 @@ import psutil
 
 from dropgate import environments, paths, progress
 from dropgate.checkpoint.config import ModelConfig
+from dropgate.checkpoint.headers import read_shard
 from dropgate.checkpoint.metadata import Checkpoint
 from dropgate.checkpoint.source import INDEX
 from dropgate.conversion.calibration import Calibration
+from dropgate.conversion.layout import REWRITTEN, Layout
+from dropgate.conversion.matrices import fused
+from dropgate.conversion.mixing import Sensitivity
 from dropgate.conversion.recipe import Recipe
-from dropgate.conversion.verify import REWRITTEN, predicted_bytes
+from dropgate.damage import read_stored
 from dropgate.engine.diagnosis import root_cause
 from dropgate.errors import InfrastructureError
 from dropgate.processes import Child, child_environment
@@ -29,8 +36,11 @@ CONVERTER = "llmcompressor-0.15.0"
 REQUIREMENTS = ("llmcompressor==0.15.0", "torch==2.13.0")
 LOG_NAME = "converter.log"
 RUNTIME_GIB = 4
+METHOD = 2
+"""Raised when the same order would give other weights, so that what was made before is not taken for them."""
 SECOND_TRIES = {"out of memory": {"sequential_targets": ["Linear"]}, "trac": {"pipeline": "basic"}}
-"""What to change when the log has these words: smaller pieces on the card, or no tracing of the model."""
+"""What to change when `oneshot`'s log has these words: smaller pieces on the card, or no tracing of the model."""
+PROGRESS = re.compile(r"\[dropgate\] ([a-z ]+) (\d+)/(\d+)|\((\d+)/(\d+)\): (?:Calibrating|Propagating)")
 
 
 @dataclass(frozen=True)
@@ -46,21 +56,42 @@ class Order:
 
     @property
     def job(self) -> dict[str, Any]:
-        data = self.calibration
+        return {"recipe": self.recipe.with_ignore(self.ignore), "ignore": self.ignore, **self._data}
+
+    @property
+    def key(self) -> str:
+        """The same source, recipe, data and converter are never converted twice."""
+        return fingerprint(self.source_digest, self.job, self.recipe.extra_percent, CONVERTER, METHOD)[:24]
+
+    @property
+    def inputs_file(self) -> Path:
+        """What the source's layers are fed on this data, which serves every recipe."""
+        return measurements() / f"{fingerprint(self.source_digest, self._data, CONVERTER, METHOD)[:24]}.safetensors"
+
+    @property
+    def sensitivity_file(self) -> Path:
+        """Which serves every budget."""
+        return measurements() / f"{fingerprint(self.inputs_file.name, self.recipe.scheme, self.ignore)[:24]}.json"
+
+    @property
+    def layout(self) -> Layout:
+        """Exact once the sensitivities are measured."""
+        measured = read_stored(self.sensitivity_file, Sensitivity) if self.recipe.extra_percent else None
+        return Layout(self.source, self.recipe, self.ignore).mixed(measured)
+
+    @property
+    def _data(self) -> dict[str, Any]:
+        data = self.calibration if self.recipe.calibrated else None
         return {
-            "recipe": self.recipe.with_ignore(self.ignore),
-            "scheme": self.recipe.scheme,
-            "ignore": self.ignore,
             "conversations": data.conversations if data else [],
             "max_tokens": data and data.max_tokens,
             "chat": data and self.chat,
             "chat_template": data and self.chat_template,
         }
 
-    @property
-    def key(self) -> str:
-        """The same source, recipe, data and converter are never converted twice."""
-        return fingerprint(self.source_digest, self.job, CONVERTER)[:24]
+
+def measurements() -> Path:
+    return paths.cache("measurements")
 
 
 def pins() -> Path:
@@ -68,13 +99,15 @@ def pins() -> Path:
 
 
 def check_room(order: Order, folder: Path) -> None:
-    tensors, memory = order.source.tensors.values(), psutil.virtual_memory().available
-    needed_memory = RUNTIME_GIB * GIB + 4 * max(tensor.size_bytes for tensor in tensors)
-    needed_disk = predicted_bytes(order.source, order.recipe, order.ignore) + GIB
-    if order.calibration:  # What host memory cannot hold of the model goes to disk.
+    layout, memory = order.layout, psutil.virtual_memory().available
+    sizes = [tensor.size_bytes for tensor in layout.plain.tensors.values()]
+    needed_memory, needed_disk = RUNTIME_GIB * GIB + 4 * max(sizes), layout.size_bytes + GIB
+    if order.calibration and not order.recipe.only_rounds:  # `oneshot` keeps every sample's state between layers.
         hidden = ModelConfig(order.source.config).text.number("hidden_size", default=0)
         needed_memory += 4 * hidden * order.calibration.max_tokens * len(order.calibration.conversations)
-        needed_disk += max(sum(tensor.size_bytes for tensor in tensors) + needed_memory - memory, 0)
+    if not order.recipe.only_rounds or _to_measure(order):
+        # What host memory cannot hold of the model goes to disk, and an FP8 source is first written out widened.
+        needed_disk += max(sum(sizes) + needed_memory - memory, 0) + sum(sizes) * bool(layout.plain.scales)
     for what, needed, free in (
         ("memory", needed_memory, memory),
         ("disk", needed_disk, shutil.disk_usage(folder).free),
@@ -88,57 +121,98 @@ def check_room(order: Order, folder: Path) -> None:
 
 def run_converter(order: Order, scratch: Path, log: Path, cards: str) -> Path:
     """Returns the folder, under `scratch`, that holds the result."""
-    python = environments.ensure(CONVERTER, pins())
-    output = scratch / "output"
-    job = order.job | {
-        "source": str(order.source.linked_into(scratch / "source")),
+    output, steps = scratch / "output", _to_measure(order)
+    common = order.job | {
+        "folder": str(order.source.linked_into(scratch / "source")),
+        "scratch": str(scratch),
         "output": str(output),
-        "offload": str(scratch / "offload"),
         "architecture": next(iter(ModelConfig(order.source.config).architectures), ""),
         "trust_remote_code": order.trust_remote_code,
+        "inputs_file": str(order.inputs_file),
+        "sensitivity_file": str(order.sensitivity_file),
+        "only_quantises": order.recipe.only_quantises,
     }
-    said = _attempt(python, job | {"options": {}}, scratch, log, cards)
-    changes = next((change for words, change in SECOND_TRIES.items() if said and words in said.lower()), None)
-    if changes and order.calibration:
-        progress.say(f"The converter failed ({said}); trying again with {changes}.")
-        shutil.rmtree(output, ignore_errors=True)
-        said = _attempt(python, job | {"options": changes}, scratch, log, cards)
-    if said:
-        raise InfrastructureError(f"llm-compressor failed: {said}", f"See {LOG_NAME}. nvfp4a16 needs no model class.")
-    _complete(order.source, output)
+
+    def run(layout: Layout, steps: list[str]) -> None:
+        job = common | {
+            "steps": steps,
+            "reading": layout.plain.reading,
+            "recipe": layout.recipe.with_ignore(list(layout.ignore)),
+            "ignore": layout.declared_ignore,
+            "fused": fused(layout.groups),
+            "groups": layout.groups,
+        }
+        said = _attempt(job | {"options": {}}, scratch, log, cards)
+        changes = next((change for words, change in SECOND_TRIES.items() if words in said.lower()), None)
+        if changes and "oneshot" in steps:
+            progress.say(f"The converter failed ({said}); trying again with {changes}.")
+            shutil.rmtree(output, ignore_errors=True)
+            said = _attempt(job | {"options": changes}, scratch, log, cards)
+        if said:
+            fix = f"See {LOG_NAME}. nvfp4a16 needs no model class."
+            raise InfrastructureError(f"llm-compressor failed: {said}", fix)
+
+    if "sensitivity" in steps:
+        run(Layout(order.source, order.recipe, order.ignore), steps)
+        steps = []
+    run(layout := order.layout, [*steps, "round" if order.recipe.only_rounds else "oneshot"])
+    _complete(layout, output)
     return output
 
 
-def _attempt(python: Path, job: Mapping[str, Any], scratch: Path, log: Path, cards: str) -> str:
+def _to_measure(order: Order) -> list[str]:
+    """The converter's steps that no earlier conversion of this source has taken."""
+    recipe, steps = order.recipe, []
+    if recipe.calibrated and (recipe.only_rounds or recipe.extra_percent):
+        order.inputs_file.touch()  # `gc` frees what was used longest ago.
+        with order.inputs_file.open("rb") as file:
+            shard = read_shard("", order.inputs_file.stat().st_size, lambda at, size: os.pread(file.fileno(), size, at))
+        steps += ["inputs"] * bool(shard.problem)
+    if recipe.extra_percent and read_stored(order.sensitivity_file, Sensitivity) is None:
+        steps.append("sensitivity")
+    return steps
+
+
+def _attempt(job: Mapping[str, Any], scratch: Path, log: Path, cards: str) -> str:
     """The cause of its failure, or nothing."""
     (scratch / "job.json").write_text(json.dumps(job))
-    env = child_environment({"HF_HUB_OFFLINE": "1", "CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": cards})
-    command: list[str | Path] = [python, "-P", paths.bundled("quant", "convert.py"), scratch / "job.json"]
-    shown = 0
-    with Child(command, env=env, log=log) as converter, progress.bar("converting", 100, "percent") as advance:
-        while converter.status is None:
-            with suppress(subprocess.TimeoutExpired):
-                converter.wait(1)
-            steps = re.findall(r"(?:\(|Converting.*\| )(\d+)/(\d+)", converter.output(last_bytes=2000))
-            percent = max((100 * int(done) // int(total) for done, total in steps if int(total)), default=0)
-            advance(max(percent - shown, 0))
-            shown = max(shown, percent)
+    own = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": cards, "PYTHONPATH": str(paths.bundled("quant"))}
+    env = child_environment(own | {"HF_HUB_OFFLINE": "1"})
+    with Child(command_for(scratch / "job.json"), env=env, log=log) as converter:
+        for phase, reports in groupby(_progress(converter), key=itemgetter(0)):
+            with progress.bar(phase, 100, "percent") as advance:
+                shown = 0
+                for _, percent in reports:
+                    advance(max(percent - shown, 0))
+                    shown = max(shown, percent)
     return root_cause(converter.output(), converter.status).text if converter.status else ""
 
 
-def _complete(source: Checkpoint, output: Path) -> None:
+def command_for(job: Path) -> list[str | Path]:
+    return [environments.ensure(CONVERTER, pins()), "-P", paths.bundled("quant", "convert.py"), job]
+
+
+def _progress(converter: Child) -> Iterator[tuple[str, int]]:
+    """Its phase and how far that is, every second until it ends."""
+    while converter.status is None:
+        with suppress(subprocess.TimeoutExpired):
+            converter.wait(1)
+        for phase, done, total, piece, pieces in PROGRESS.findall(converter.output(last_bytes=2000))[-1:]:
+            yield phase or "calibrating", 100 * (int(done) if phase else int(piece) - 1) // max(int(total or pieces), 1)
+
+
+def _complete(layout: Layout, output: Path) -> None:
     """The converter's own transformers rewrites the config and the tokenizer, and can leave its length cap in them.
     So only the weights and the quantisation block are taken from it."""
-    quantization = json.loads((output / "config.json").read_bytes())["quantization_config"]
-    for path in output.iterdir():
-        if path.is_dir():
-            shutil.rmtree(path)
-        elif path.suffix != ".safetensors" and path.name != INDEX:
+    source, quantization = layout.source, json.loads((output / "config.json").read_bytes())["quantization_config"]
+    for path in output.rglob("*"):
+        if path.is_file() and path.suffix != ".safetensors" and path.name != INDEX:
             path.unlink()
     for name in set(source.source.metadata_files()) - {*REWRITTEN}:
         (output / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(source.folder / name, output / name)
-    (output / "config.json").write_text(json.dumps({**source.config, "quantization_config": quantization}, indent=2))
+    config = {**layout.plain.config, "quantization_config": quantization}
+    (output / "config.json").write_text(json.dumps(config, indent=2))
     for path in (output, *output.rglob("*")):
         path.chmod(0o755 if path.is_dir() else 0o644)
 

@@ -71,7 +71,8 @@ def _stored(folder: Path) -> tuple[Checkpoint, str] | None:
 
 
 def _verified_digest(order: Order, output: Checkpoint) -> str:
-    findings = check_files(output) or verify(Facts(order.source, output, order.recipe, order.ignore))
+    layout = order.layout
+    findings = check_files(output) or verify(Facts(order.source, output, layout.recipe, layout.ignore))
     # The source was sound, so a bad output is the converter's fault and says nothing about the model.
     if flaws := [finding for finding in findings if finding.ends_run]:
         said = " ".join(f"[{flaw.code}] {flaw.message}" for flaw in flaws)

@@ -1,28 +1,25 @@
-"""Is a conversion possible, and is its output what was asked for? NVFP4 goes wrong quietly."""
+"""Is a conversion's output what was asked for? NVFP4 goes wrong quietly."""
 
 import filecmp
-import math
 import re
 import stat
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from dropgate.checkpoint.config import ModelConfig
 from dropgate.checkpoint.metadata import Checkpoint
 from dropgate.checkpoint.scan import scan
-from dropgate.checkpoint.source import INDEX
 from dropgate.checks.quantisation import Facts as QuantisedFacts
 from dropgate.checks.quantisation import check_quantisation
 from dropgate.config.flags import Flags
+from dropgate.conversion.layout import REWRITTEN, Layout
 from dropgate.conversion.recipe import Recipe, is_ignored, module_of
+from dropgate.conversion.values import strays
 from dropgate.findings import Finding, block, some
 from dropgate.fit.inventory import DRAFT, LAYER
-from dropgate.fit.precision import NVFP4_BITS
 
-GROUP = 16
 SIZE_TOLERANCE = 0.02
-REWRITTEN = ("config.json", INDEX)
-SPLIT_BY_INPUT = re.compile(r"(o_proj|down_proj|w2|dense)$")
 
 
 def to_quantise(source: Checkpoint, ignore: Sequence[str]) -> dict[str, tuple[int, ...]]:
@@ -35,32 +32,16 @@ def to_quantise(source: Checkpoint, ignore: Sequence[str]) -> dict[str, tuple[in
     }
 
 
-def check_widths(source: Checkpoint, recipe: Recipe, ignore: Sequence[str], cards: int) -> Iterator[Finding]:
-    odd = [
-        f"{module} ({shape[-1]}{f' over {cards} cards' if split and cards > 1 else ''})"
-        for module, shape in to_quantise(source, ignore).items()
-        for split in [SPLIT_BY_INPUT.search(module)]
-        if recipe.kind == "nvfp4" and shape[-1] % (GROUP * (cards if split else 1))
-    ]
-    if odd:
-        message = f"NVFP4 needs input widths that are multiples of {GROUP} on each card: {some(odd, 2)}."
-        yield block("cannot-convert", message, "Use fp8, fewer cards, or a recipe that ignores those layers.")
-
-
-def predicted_bytes(source: Checkpoint, recipe: Recipe, ignore: Sequence[str]) -> float:
-    shapes = to_quantise(source, ignore)
-    kept = sum(tensor.size_bytes for name, tensor in source.tensors.items() if module_of(name) not in shapes)
-    if recipe.kind == "nvfp4":
-        return kept + sum(map(math.prod, shapes.values())) * NVFP4_BITS / 8
-    return kept + sum(math.prod(shape) + 2 * math.prod(shape[:-1]) for shape in shapes.values())  # A scale a row.
-
-
 @dataclass(frozen=True)
 class Facts:
     source: Checkpoint
     output: Checkpoint
     recipe: Recipe
     ignore: Sequence[str]
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(self.source, self.recipe, self.ignore)
 
     @property
     def packed(self) -> list[str]:
@@ -81,6 +62,7 @@ def packed_or_ignored(facts: Facts) -> Iterator[Finding]:
         module
         for module in to_quantise(facts.output, [*declared, *not_linear])
         if module not in packed
+        and facts.recipe.group_of(module, own_ignore=False) is not None
         and not re.search(r"_(scale|packed)$", module)
         and LAYER.search(module)
         and not DRAFT.search(module)
@@ -114,10 +96,26 @@ def files_kept(facts: Facts) -> Iterator[Finding]:
 
 
 def size_as_predicted(facts: Facts) -> Iterator[Finding]:
-    expected = predicted_bytes(facts.source, facts.recipe, facts.ignore)
+    expected = facts.layout.size_bytes
     actual = sum(tensor.size_bytes for tensor in facts.output.tensors.values())
     if abs(actual / expected - 1) > SIZE_TOLERANCE:
         yield block("conversion-size", f"The weights have {actual:,} bytes, and should have about {expected:,.0f}.")
+
+
+def nothing_lost(facts: Facts) -> Iterator[Finding]:
+    """A recipe that changes more than its layers is saved by transformers, under names of its own choosing."""
+    plain, made = facts.layout.plain, facts.output.tensors
+    lost = [name for name in plain.others if name not in made]
+    lost += [module for module in plain.matrices if not made.keys() & {f"{module}.weight", f"{module}.weight_packed"}]
+    if not facts.recipe.only_quantises:
+        lost = [name for name in lost if (layer := LAYER.search(name)) and not any(layer[0] in each for each in made)]
+    if lost:
+        yield block("conversion-lost", f"The source has these, and the output does not: {some(lost)}.")
+
+
+def values_kept(facts: Facts) -> Iterator[Finding]:
+    if facts.recipe.only_quantises and (wrong := list(strays(facts.layout, facts.output))):
+        yield block("conversion-values", f"Unpacked, these are not the source's weights: {some(wrong)}.")
 
 
 CHECKS: tuple[Callable[[Facts], Iterator[Finding]], ...] = (
@@ -129,4 +127,5 @@ CHECKS: tuple[Callable[[Facts], Iterator[Finding]], ...] = (
 
 
 def verify(facts: Facts) -> list[Finding]:
-    return [finding for check in CHECKS for finding in check(facts)]
+    """Values can be compared only where all else is in order."""
+    return [finding for check in CHECKS for finding in check(facts)] or [*nothing_lost(facts)] or [*values_kept(facts)]

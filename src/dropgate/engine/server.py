@@ -11,6 +11,7 @@ from pathlib import Path
 
 from dropgate import paths
 from dropgate.checkpoint.companions import Companions, at_folders
+from dropgate.checkpoint.config import ModelConfig
 from dropgate.checkpoint.metadata import Checkpoint
 from dropgate.config.flags import Flags
 from dropgate.engine.candidate import Candidate
@@ -92,7 +93,8 @@ class Server:
         port = free_port()
         self.endpoint = Endpoint(f"http://127.0.0.1:{port}", secrets.token_hex(24), launch.served_name)
         env = environment(launch, self.endpoint.key)
-        if launch.is_nvfp4 and launch.machine.card.is_cpu:
+        compressed = ModelConfig(launch.checkpoint.config).quantization.get("quant_method") == "compressed-tensors"
+        if launch.machine.card.is_cpu and (launch.is_nvfp4 or compressed):
             env["PYTHONPATH"] = str(install_cpu_kernel(self._scratch / "plugin"))
         # vLLM runs ninja, which lies beside it.
         env["PATH"] = os.pathsep.join([str(Path(command[0]).parent), env.get("PATH", "")])

@@ -48,7 +48,7 @@ class Model:
     rotary_elements: int
     vision_widths: tuple[int, int]
     unconverted: tuple[str, ...] = ()
-    """Modules that a conversion would leave alone."""
+    """Modules that `Setup.convert` leaves alone."""
     companion_bytes: int = 0
     """Of a draft model and adapters."""
     sized: bool = True
@@ -56,6 +56,13 @@ class Model:
 
     def beside(self, companions: Iterable[Checkpoint]) -> "Model":
         return replace(self, companion_bytes=sum(t.size_bytes for each in companions for t in each.tensors.values()))
+
+    def converted(self, planned: Checkpoint) -> "Model":
+        """As it will be after a conversion that is planned to give this checkpoint."""
+        block = planned.config["quantization_config"]
+        if not (self.sized and planned.tensors):
+            return replace(self, unconverted=tuple(block["ignore"]))
+        return replace(self, lots=take_inventory(self.architecture, planned.tensors), stored=precision.stored(block))
 
     @classmethod
     def typical(cls) -> "Model":

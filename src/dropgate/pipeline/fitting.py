@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from dropgate.config.flags import Flags
+from dropgate.conversion.obstacles import is_convertible, obstacles
 from dropgate.conversion.recipe import Recipe
-from dropgate.conversion.verify import check_widths
 from dropgate.engine.arithmetic import flags_to_match
 from dropgate.engine.dry_boot import Question
 from dropgate.errors import InputError
@@ -53,6 +53,8 @@ def choose(inspection: Inspection, settings: Settings) -> Staged[Fitted]:
     model = inspection.model or Model.typical()
     default = min(model.architecture.max_length, DEFAULT_CONTEXT_TOKENS[inspection.sampling.reasons])
     wanted = Flags.of(max_model_len=context or default) | inspection.flags
+    if (first := recipes[0]) and (unfit := _obstacles(inspection, first, 1)):
+        return Staged(Fitted(wanted, first), "it cannot be converted", unfit)
     tried = []
     for option in _options(inspection, model, settings, recipes, wanted):
         tried.append(option)
@@ -72,9 +74,7 @@ def choose(inspection: Inspection, settings: Settings) -> Staged[Fitted]:
         )
         findings.append(note("fallback-taken", f"It does not fit as it is, so the candidate has {taken}."))
     if recipe := fitted.recipe:
-        findings += check_widths(
-            inspection.checkpoint, recipe, inspection.ignored_by(recipe), serving.setup.tensor_parallel
-        )
+        findings += _obstacles(inspection, recipe, serving.setup.tensor_parallel)
         as_it_is = place(model, fitted.flags, serving.machine, settings, question=inspection.question())
         if serving.possible and not as_it_is.possible:
             findings.append(note("fits-converted", f"It fits {serving.plan.where} only after the conversion."))
@@ -87,17 +87,21 @@ def choose(inspection: Inspection, settings: Settings) -> Staged[Fitted]:
     return Staged(replace(fitted, plans=plans), summary, tuple(dict.fromkeys(findings)), (planned,))
 
 
+def _obstacles(inspection: Inspection, recipe: Recipe, cards: int) -> tuple[Finding, ...]:
+    return tuple(obstacles(inspection.checkpoint, recipe, inspection.ignored_by(recipe), cards))
+
+
 def _recipes(inspection: Inspection, settings: Settings) -> list[Recipe | None]:
     """In order of preference; None is the checkpoint as it is."""
     recipe, stored = settings.recipe, inspection.model.stored if inspection.model else None
-    if recipe and not (stored or "quantization_config" in inspection.checkpoint.config):
+    if recipe and is_convertible(inspection.checkpoint, recipe):
         return [None, recipe] if settings.quantize == "auto" else [recipe]
     already_so = recipe and stored and stored.kind == recipe.kind and settings.quantize == settings.slot.quantize
     if recipe is None or settings.quantize == "auto" or already_so:
         return [None]
     raise InputError(
         f"{inspection.checkpoint.source.name} is already quantised{f' ({stored.name})' if stored else ''}.",
-        "Convert the unquantised original, or pass --quantize none.",
+        "Convert the unquantised original, or an FP8 release to NVFP4, or pass --quantize none.",
     )
 
 
@@ -106,8 +110,9 @@ def _options(
 ) -> Iterator[tuple[Fitted, list[Placed]]]:
     """In order of preference, and only as far as they are asked for, since each may cost dry boots."""
     for recipe in recipes:
-        left_alone = replace(model, unconverted=tuple(inspection.ignored_by(recipe))) if recipe else model
-        on_both = partial(_on_bench_and_production, left_alone, settings, recipe, inspection.question(recipe))
+        question = inspection.question(recipe)
+        after = model.converted(question.checkpoint) if recipe else model
+        on_both = partial(_on_bench_and_production, after, settings, recipe, question)
         for flags in _fallbacks(wanted, on_both, settings, bool(recipe or model.stored)):
             yield Fitted(flags, recipe), on_both(flags)
 
@@ -123,7 +128,7 @@ def _on_bench_and_production(
 
 
 def _matching(model: Model, settings: Settings, recipe: Recipe | None) -> Flags:
-    if (precision := model.stored or recipe) is None or precision.kind != "nvfp4":
+    if (precision := recipe or model.stored) is None or precision.kind != "nvfp4":
         return Flags()
     return flags_to_match(settings.machine, settings.production, experts=bool(model.architecture.parts(Experts)))
 

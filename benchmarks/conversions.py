@@ -1,0 +1,50 @@
+"""Each recipe's size, and its drift under real vLLM on prose that it was not calibrated on.
+
+Run: python -m benchmarks.conversions [MODEL [RECIPE]...]
+"""
+
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from dropgate.engine.bench import Bench
+from dropgate.engine.server import Launch
+from dropgate.evaluation.store import Evidence, evidence_key
+from dropgate.evaluation.trace import stored_trace, take_trace
+from dropgate.gate.drift import Trace, measure_drift
+from dropgate.pipeline import converting, fitting
+from tests.support.real import SMALL, staged
+
+RECIPES = ("nvfp4", "nvfp4-mixed@0", "nvfp4-gptq", "nvfp4@10", "nvfp4-mixed@5", "nvfp4-mixed", "nvfp4-gptq@10")
+
+
+def trace_of(launch: Launch, bench: Bench) -> Trace:
+    evidence = Evidence(evidence_key(launch.candidate, launch.machine))
+    if trace := stored_trace(evidence):
+        return trace
+    if refusal := bench.boot(launch):
+        sys.exit(refusal.message)
+    trace = take_trace(bench, evidence)
+    bench.stop()
+    return trace
+
+
+def main(model: str = SMALL, *recipes: str) -> None:
+    with tempfile.TemporaryDirectory() as scratch, Bench(Path(scratch)) as bench:
+        source, first = trace_of(staged(model)[3], bench), None
+        print("| Recipe | MiB | Of the first's | KL | Of the first's | Top-1 | Seconds to convert |")
+        for recipe in recipes or RECIPES:
+            job, inspection, workload, as_it_is = staged(model, quantize=recipe)
+            fitted, began = fitting.fit(inspection, job.settings).value, time.monotonic()
+            launch = converting.convert(job, inspection, fitted, as_it_is, workload, bench).value
+            seconds = time.monotonic() - began
+            size = sum(path.stat().st_size for path in launch.checkpoint.folder.glob("*.safetensors"))
+            drift = measure_drift(source, trace_of(launch, bench))
+            first = first or (size, drift.kl)
+            cells = f"{size / 2**20:.1f} | {size / first[0]:.3f} | {drift.kl:.3f} | {drift.kl / first[1]:.2f}"
+            print(f"| `{recipe}` | {cells} | {drift.top1_agreement:.1%} | {seconds:.0f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

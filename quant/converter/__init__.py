@@ -1,0 +1,1 @@
+"""The steps of `convert.py`. They import nothing of dropgate."""

@@ -1,0 +1,32 @@
+"""Which of the loaded model's layers is which of the checkpoint's.
+
+transformers renames, splits and transposes as it loads, so layers are told by their values. That also shows that
+dropgate reads each matrix the way round that the model uses it.
+"""
+
+from collections import defaultdict
+from difflib import SequenceMatcher
+
+import torch
+
+from converter.job import Job
+
+
+def layers_of(job: Job) -> dict[str, torch.nn.Linear]:
+    """By the checkpoint's names. A matrix that is no linear layer of the model is left out."""
+    alike = defaultdict(list)
+    for name, module in job.model.named_modules():
+        if isinstance(module, torch.nn.Linear):
+            alike[_mark(module.weight)].append((name, module))
+    layers = {}
+    for wanted in job.source.matrices:
+        if found := alike[_mark(job.source.matrix(wanted).to(job.model.dtype))]:
+            if len(found) > 1:  # Experts may be copies of one another.
+                found.sort(key=lambda pair: -SequenceMatcher(None, pair[0], wanted).ratio())
+            layers[wanted] = found[0][1]
+    return layers
+
+
+def _mark(weight: torch.Tensor) -> tuple[float, ...]:
+    rows, columns = weight.shape
+    return (rows, columns, *weight[:: -(-rows // 7), :: -(-columns // 7)].flatten().tolist())
