@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import torch
-from converter import inputs, modifiers, rounding, sensitivity
+from converter import inputs, modifiers, rounding, scales, sensitivity
 from converter.job import Job
 
 STEPS = {
@@ -22,6 +22,7 @@ STEPS = {
 def main(path: Path) -> None:
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
+    scales.register()
     job = Job(**json.loads(path.read_bytes()))
     for step in job.steps:
         STEPS[step](job)

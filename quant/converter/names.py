@@ -4,12 +4,16 @@ transformers renames, splits and transposes as it loads, so layers are told by t
 dropgate reads each matrix the way round that the model uses it.
 """
 
+import math
 from collections import defaultdict
 from difflib import SequenceMatcher
 
 import torch
 
 from converter.job import Job
+
+MOST_UNKNOWN = 0.01
+"""The share of the weights to quantise that may be no linear layer of the model."""
 
 
 def layers_of(job: Job) -> dict[str, torch.nn.Linear]:
@@ -24,6 +28,12 @@ def layers_of(job: Job) -> dict[str, torch.nn.Linear]:
             if len(found) > 1:  # Experts may be copies of one another.
                 found.sort(key=lambda pair: -SequenceMatcher(None, pair[0], wanted).ratio())
             layers[wanted] = found[0][1]
+    sizes = {name: math.prod(job.source.matrices[name]["shape"]) for name in job.groups}
+    if sum(sizes[name] for name in sizes.keys() - layers.keys()) > MOST_UNKNOWN * sum(sizes.values()):
+        unknown = min(sizes.keys() - layers.keys())
+        raise ValueError(
+            f"transformers does not load {unknown} and others as they are stored, so they cannot be measured"
+        )
     return layers
 
 

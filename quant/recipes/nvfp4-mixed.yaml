@@ -3,4 +3,4 @@
 extra_bytes_percent: 10
 quant_stage:
   quant_modifiers:
-    QuantizationModifier: {targets: [Linear], scheme: NVFP4, weight_observer: nvfp4_expanded_imatrix, ignore: []}
+    QuantizationModifier: {targets: [Linear], scheme: NVFP4, weight_observer: imatrix_exact, ignore: []}

@@ -25,11 +25,13 @@ def converter_python(script):
 def make_families(root):
     made = subprocess.run([*converter_python("make_families.py"), root], env=child_environment(), capture_output=True)
     assert made.returncode == 0, made.stderr[-3000:].decode()
-    tokenizer = Tiny(root / ".tiny").folder
+    tiny = Tiny(root / ".tiny")
+    marks = dict.fromkeys(("boi_token", "eoi_token", "image_token"), "<|tool_end|>")
+    tiny.edit("tokenizer_config.json", extra_special_tokens=marks)
     folders = {path.parent.name: path.parent for path in root.glob("[a-z]*/config.json")}
     for folder in folders.values():
         for name in ("tokenizer.json", "tokenizer_config.json"):
-            shutil.copy(tokenizer / name, folder)
+            shutil.copy(tiny.folder / name, folder)
     return folders
 
 

@@ -17,8 +17,9 @@ BASE = {
     **{"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "tie_word_embeddings": False},
 }
 # Gate and up together are as wide as the model, so that a stack read along the wrong axis has the right shape.
-EXPERTS = {"moe_intermediate_size": 128, "num_experts_per_tok": 2}
+EXPERTS = {"moe_intermediate_size": 128, "num_experts_per_tok": 2, "norm_topk_prob": True}
 ROUTED = {"n_routed_experts": 4, "n_shared_experts": 1, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+ROUTED["topk_method"] = "noaux_tc"
 TOWER = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 1}
 PICTURES = {"image_size": 56, "patch_size": 14}
 MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [12, 10, 10], "mrope_interleaved": True}
@@ -27,7 +28,7 @@ DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "layer_types":
 MLA = {"kv_lora_rank": 512, "q_lora_rank": 128, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 FAMILIES = {
     "dense": ("Qwen3ForCausalLM", BASE),
-    "qwen3_moe": ("Qwen3MoeForCausalLM", BASE | EXPERTS | {"num_experts": 4, "norm_topk_prob": True}),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", BASE | EXPERTS | {"num_experts": 4}),
     "mixtral": ("MixtralForCausalLM", BASE | {"num_local_experts": 4, "num_experts_per_tok": 2}),
     "llama4": (
         "Llama4ForConditionalGeneration",
@@ -35,15 +36,21 @@ FAMILIES = {
             "text_config": BASE | {"intermediate_size": 128, "intermediate_size_mlp": 256, "num_local_experts": 4},
             "vision_config": TOWER
             | PICTURES
-            | {"intermediate_size": 256, "vision_output_dim": 64, "projector_input_dim": 64, "projector_output_dim": 64},
+            | {
+                "intermediate_size": 256,
+                "vision_output_dim": 64,
+                "projector_input_dim": 64,
+                "projector_output_dim": 64,
+            },
             "image_token_index": 4,
         },
     ),
     "qwen3_vl_moe": (
         "Qwen3VLMoeForConditionalGeneration",
         {
-            "text_config": BASE | EXPERTS | {"num_experts": 4, "rope_parameters": MROPE},
-            "vision_config": TOWER | {"depth": 1, "num_heads": 1, "out_hidden_size": 256, "deepstack_visual_indexes": [0]},
+            "text_config": BASE | EXPERTS | {"num_experts": 4, "moe_intermediate_size": 384, "rope_parameters": MROPE},
+            "vision_config": TOWER
+            | {"depth": 1, "num_heads": 1, "out_hidden_size": 256, "deepstack_visual_indexes": [0]},
         },
     ),
     "hybrid": ("Qwen3NextForCausalLM", BASE | EXPERTS | DELTA | {"num_experts": 4}),
@@ -62,6 +69,12 @@ FAMILIES = {
         },
     ),
 }
+PROCESSORS = {
+    "llama4": {"image_processor_type": "Llama4ImageProcessor", "processor_class": "Llama4Processor"},
+    "gemma3": {"image_processor_type": "Gemma3ImageProcessor", "processor_class": "Gemma3Processor"},
+    "qwen3_vl_moe": {"image_processor_type": "Qwen2VLImageProcessor", "processor_class": "Qwen3VLProcessor"},
+}
+PROCESSORS["qwen3_vl_moe"]["video_processor_type"] = "Qwen3VLVideoProcessor"
 
 
 def predictions(model):
@@ -75,7 +88,9 @@ def build(name, folder):
     for called, values in model.named_parameters():
         if values.ndim > 1 and "conv" not in called:
             # Experts are made to count, and routers to be sure of themselves.
-            strength = 1.4 if ".experts." in called else 4 if called.endswith((".gate.weight", "router.weight")) else 0.6
+            strength = (
+                1.4 if ".experts." in called else 4 if called.endswith((".gate.weight", "router.weight")) else 0.6
+            )
             values.normal_(0, 1 if "embed_tokens" in called and name != "gemma3" else strength / 16)
         values.copy_(values.bfloat16())
     seen = {"text": TEXT, "whole": predictions(model)}
@@ -86,6 +101,12 @@ def build(name, folder):
     (folder.parent / f"{name}.json").write_text(json.dumps(seen | {"without": predictions(model)}))
     if name == "glm_mtp":
         add_draft_layer(folder)
+    if name == "qwen3_vl_moe":  # Its releases, and so vLLM, have them inputs by outputs.
+        tensors = load_file(folder / "model.safetensors")
+        tensors |= {name: values.mT.contiguous() for name, values in tensors.items() if ".experts." in name}
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    if name in PROCESSORS:
+        (folder / "preprocessor_config.json").write_text(json.dumps(PROCESSORS[name]))
 
 
 def add_draft_layer(folder):
