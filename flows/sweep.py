@@ -1,5 +1,7 @@
 """Models x recipes: which conversion is the smallest that still passes?"""
 
+from typing import Any
+
 from prefect import flow
 
 from dropgate import progress
@@ -9,6 +11,7 @@ from dropgate.fleet.dispatch import movable
 from dropgate.fleet.orchestrator import load_flow
 from dropgate.outcome.run import Outcome, UnjudgedError
 from dropgate.outcome.sweep import Result, SweepOutcome, Variant
+from dropgate.pipeline.search import default_recipes, search_hours, searched
 from dropgate.pipeline.sweep_report import publish
 from dropgate.pipeline.sweeping import (
     earlier_result,
@@ -21,30 +24,45 @@ from dropgate.registry.store import Registry
 
 @flow(name="sweep", persist_result=False)
 @movable
-def sweep(models: list[str] | None = None, recipes: list[str] | None = None, slot: str | None = None) -> SweepOutcome:
-    """Each variant is a triage of its own, which lets go of the card when it ends."""
-    registry = Registry(load_site())
-    variants = plan_variants(registry, models, recipes, slot)
+def sweep(
+    models: list[str] | None = None,
+    recipes: list[str] | None = None,
+    slot: str | None = None,
+    search: bool | None = None,
+    budget: str | None = None,
+) -> SweepOutcome:
+    """Each variant is a triage of its own, which lets go of the card when it ends. A search tries the suite on few of
+    them, within a `budget` such as 8h."""
+    registry = Registry(site := load_site())
+    hours = search_hours(site.sweep, search, budget)
+    variants = plan_variants(registry, models, recipes or default_recipes(site.sweep, searching=bool(hours)), slot)
     if not variants:
         return SweepOutcome()
-    parent, url = registry.runs.parent(sweep_key(variants), "sweep")
-    results = recommend([earlier_result(registry, variant) or _try(variant, parent) for variant in variants])
+    parent, url = registry.runs.parent(sweep_key([v.screen for v in variants] if hours else variants), "sweep")
+
+    def judge(variant: Variant, **options: Any) -> Result:
+        return earlier_result(registry, variant) or _try(variant, parent, **options)
+
+    results = recommend(searched(variants, judge, hours) if hours else [judge(variant) for variant in variants])
     if not (registry.runs.is_closed(parent) and all(result.skipped or result.run_id is None for result in results)):
         pairs = zip(variants, results, strict=True)
-        results = [_try(v, parent, promote=True) if v.promotes and r.recommended else r for v, r in pairs]
+        results = [_promote(v, r, parent) if v.promotes and r.recommended else r for v, r in pairs]
         publish(registry, parent, results)
     return SweepOutcome(results=tuple(results), run_id=parent, url=url)
 
 
-def _try(variant: Variant, parent: str, *, promote: bool = False) -> Result:
+def _try(variant: Variant, parent: str, *, promote: bool = False, **options: object) -> Result:
     """A variant that breaks does not end the sweep."""
     progress.say(f"{variant.model} as {variant.recipe}")
-    options = {"quantize": variant.recipe, "tags": {"mlflow.parentRunId": parent, "variant": variant.key}}
+    options |= {"quantize": variant.recipe, "tags": {"mlflow.parentRunId": parent, "variant": variant.key}}
     try:
         outcome = load_flow("triage")(variant.model, variant.slot, promote=promote, here=True, **options)
     except DropgateError as error:
         outcome = error.outcome if isinstance(error, UnjudgedError) else error
-    if not isinstance(outcome, Outcome):  # Bad input, or put off to the host's next window.
-        return Result.of(variant, str(outcome))
-    promoting = {"recommended": outcome.verdict == "pass", "promoted": outcome.promoted}
-    return Result.of(variant, outcome).model_copy(update=promoting if promote else {})
+    # Anything else is bad input, or was put off to the host's next window.
+    return Result.of(variant, outcome if isinstance(outcome, Outcome) else str(outcome))
+
+
+def _promote(variant: Variant, chosen: Result, parent: str) -> Result:
+    result = _try(variant, parent, promote=True).with_drift_of(chosen)
+    return result.model_copy(update={"recommended": result.verdict == "pass"})

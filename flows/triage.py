@@ -13,6 +13,7 @@ from dropgate.pipeline.job import Approval, Job, plan_job
 from dropgate.pipeline.preparation import prepare, pull, scan
 from dropgate.pipeline.routing import route
 from dropgate.pipeline.run import Run
+from dropgate.pipeline.screening import screen
 from dropgate.pipeline.trial import boot, drift, evaluate, probe, record
 
 MOST_ROUNDS = 5
@@ -34,9 +35,12 @@ def triage(
     adopt: bool = False,
     here: bool = False,
     approved: Approval | None = None,
+    screen_only: bool = False,
+    budget_hours: float | None = None,
 ) -> Outcome:
     """A failing model is a completed run; only a fault on our side fails the flow. With `wait`, a pass waits for
-    approval. `here` keeps the run on the host that took it. `tags` go on the MLflow run."""
+    approval. `here` keeps the run on the host that took it. `tags` go on the MLflow run. A sweep's search gives the
+    last two: stop once a conversion's drift is known, and hold the card no longer than this."""
     parameters = dict(locals())
     for _ in range(MOST_ROUNDS):
         if not (outcome := judge(on_slots_engine(plan_job(**parameters)).exactly())).overtaken:
@@ -61,6 +65,8 @@ def judge(job: Job) -> Outcome:
         original = SourceResults()
         if fitted.recipe:
             launch = run.stage(convert, job, inspection, fitted, as_it_is, workload, run.bench)
+            if job.screens:
+                run.stage(screen, job, as_it_is, launch, workload, run.bench)
             original = run.stage(reference, job, inspection, as_it_is, workload, run.registry, run.bench)
         incumbent = run.stage(baseline, job, inspection, launch, workload, run.registry, run.bench)
         trial = run.stage(boot, job, inspection, launch, workload, incumbent, original, run.registry, run.bench)

@@ -20,6 +20,7 @@ def pytest_collection_modifyitems(items):
         "fleet_faults",
         "rehearse",
         "fleet",
+        "families",
         "dry_boot",
         "faults",
         "invariants",

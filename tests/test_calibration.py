@@ -9,7 +9,7 @@ from dropgate.checkpoint.headers import Tensor
 from dropgate.config.site import CalibrationChoice
 from dropgate.conversion.calibration import FALLBACK, load_calibration
 from dropgate.conversion.recipe import is_ignored, load_recipe
-from dropgate.evaluation.trace import passages
+from dropgate.evaluation.trace import passages, screen_passages
 from dropgate.gate.drift import Trace, measure_drift
 
 QUESTION = "Janet has sixteen eggs and sells all but three of them at the market"
@@ -21,7 +21,7 @@ def from_rows(tmp_path, rows, evaluated=(), **options):
 
 
 def test_the_fallback_is_named_and_shares_nothing_with_the_drift_text():
-    data = load_calibration(CalibrationChoice(), passages())
+    data = load_calibration(CalibrationChoice(), [*passages(), *screen_passages()])
     assert (data.name, data.dropped, len(data.conversations)) == (FALLBACK, 0, 12)
 
 

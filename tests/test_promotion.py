@@ -13,7 +13,8 @@ from dropgate.evaluation.runner import Tally
 from dropgate.evaluation.store import Evidence
 from dropgate.evaluation.workload import build_workload
 from dropgate.gate.suite import Gate
-from dropgate.outcome.parts import Identity
+from dropgate.operations.gc import collect
+from dropgate.outcome.parts import Identity, Incumbent
 from dropgate.pipeline import shared_replies
 from dropgate.pipeline.approval import approvable, approve
 from dropgate.pipeline.job import plan_job
@@ -22,9 +23,11 @@ from dropgate.registry import weights
 from dropgate.registry.ledger import Ledger
 from dropgate.registry.presentation import serve_command
 from dropgate.registry.promotion import promote, roll_back
+from dropgate.registry.runs import Runs
 from dropgate.registry.store import Registry
 from tests.support.command import wait_for
 from tests.support.records import delivered, passed
+from tests.support.tiny import Tiny
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_database")]
 
@@ -223,3 +226,36 @@ def test_a_move_whose_writer_was_lost_still_shows_a_later_move_by_hand(monkeypat
     registry.history.of("healed")
     registry.connection.client.set_registered_model_alias("healed", "production", "1")
     assert "taken out in MLflow" in promoted(registry, "healed", "a/two").next_step
+
+
+def test_gc_frees_the_weights_of_old_versions_and_nothing_rolls_back_to_them(tmp_path, monkeypatch):
+    monkeypatch.setenv("DROPGATE_CACHE", str(tmp_path / "cache"))
+    registry, models = Registry(), [Tiny(tmp_path / str(seed), 100 + seed) for seed in range(5)]
+
+    def put_in(model):
+        incumbent = registry.models.incumbent("aging")
+        outcome = from_folder("aging", model).having(Incumbent(incumbent_version=incumbent and incumbent.version))
+        promote(registry, outcome)
+        return registry.models.held("aging")
+
+    def freed(**options):
+        holdings = collect(registry, 0, **options)
+        return [(h.kind, h.name) for h in holdings if h.freed and (h.name.startswith("aging") or h.kind == "copy")]
+
+    versions = list(map(put_in, models))
+    with monkeypatch.context() as another_host:
+        another_host.setattr(Runs, "local_weights", lambda *_: None)
+        copies = [weights.fetch(registry, v, registry.models.candidate(v)).folder for v in (versions[0], versions[4])]
+    registry.models.note_serving("aging", 2, "a host whose swap failed", "serving")
+    assert freed(dry_run=True) == [("published", "aging version 1"), ("copy", copies[0].name)]
+    assert freed(dry_run=False, keep=1) == [("published", f"aging version {n}") for n in (1, 3)] + [
+        ("copy", copies[0].name)
+    ]
+    assert [registry.runs.weights_bytes(v.weights_run) > 0 for v in versions] == [False, True, False, True, True]
+    assert [copy.exists() for copy in copies] == [False, True]
+    with pytest.raises(InputError, match="has freed the weights of version 3"):
+        roll_back(registry, "aging", "", 3)
+    assert roll_back(registry, "aging", "")[1].version == 4
+    again = put_in(models[2])
+    assert (again.version, again.weights_freed) == (3, False)
+    assert weights.fetch(registry, again, registry.models.candidate(again)).whole

@@ -4,9 +4,11 @@ import json
 
 import mlflow
 import pytest
+from huggingface_hub import ModelCard
 
-from dropgate.checkpoint.metadata import read_checkpoint, resolve
+from dropgate.checkpoint.metadata import read_checkpoint, read_folder, resolve
 from dropgate.checkpoint.pull import pull
+from dropgate.checkpoint.scan import scan
 from dropgate.checkpoint.source import parse_reference
 from dropgate.operations.gc import collect
 from dropgate.pipeline.sweeping import plan_variants
@@ -77,6 +79,24 @@ def test_by_default_it_takes_every_slots_incumbent(home, tmp_path, monkeypatch):
     ]
 
 
+def test_the_winner_is_exported_with_a_card_that_the_hub_reads(swept, home, tmp_path):
+    winner, folder = swept[1]["results"][5], tmp_path / "to upload"
+    (home / "model/LICENSE.txt").write_text("The terms.")
+    (home / "model/README.md").write_text("---\nlicense: other\nlicense_name: acme-1\n---\n")
+    run_json("export", winner["run_id"], folder, "--repo", "acme/small", code=0)
+    outcome = Registry().runs.outcome(winner["run_id"])
+    assert scan(read_folder(folder)).value == outcome.digest
+    assert ((folder / "LICENSE.txt").read_text(), (folder / "dropgate.json").exists()) == ("The terms.", False)
+    card = ModelCard.load(folder / "README.md")
+    assert (card.data.license, card.data.license_name, "nvfp4" in card.data.tags) == ("other", "acme-1", True)
+    for said in ("**pass**", "nvfp4a16", "emulated arithmetic", "| sums |", "100.0% |", "vllm serve acme/small --"):
+        assert said in card.text
+    assert str(home) not in card.content
+    refused = [run("export", *words) for words in ((winner["run_id"], folder), (swept[1]["results"][2]["run_id"], "x"))]
+    assert [(each.returncode, "Traceback" in each.stderr) for each in refused] == [(2, False)] * 2
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["to upload"]
+
+
 def test_gc_frees_down_to_the_budget_but_never_what_a_slot_needs(home, hub, tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("DROPGATE_CACHE", str(tmp_path / "cache"))
     hub.publish("acme/tiny", tiny.folder)
@@ -87,4 +107,5 @@ def test_gc_frees_down_to_the_budget_but_never_what_a_slot_needs(home, hub, tiny
     assert run("gc", "--budget", "500").returncode == 2
     left = [holding for holding in run_json("gc", "--budget", "0", code=0)["holdings"] if not holding["freed"]]
     assert [folder.name for folder in (home / "conversions").iterdir() if folder.is_dir()] == [left[0]["id"]]
+    assert [holding["kind"] for holding in left] == ["conversion", "published"]
     assert (left[0]["name"].endswith("nvfp4a16"), checkpoint.folder.exists()) == (True, False)

@@ -31,9 +31,7 @@ def layers_of(job: Job) -> dict[str, torch.nn.Linear]:
     sizes = {name: math.prod(job.source.matrices[name]["shape"]) for name in job.groups}
     if sum(sizes[name] for name in sizes.keys() - layers.keys()) > MOST_UNKNOWN * sum(sizes.values()):
         unknown = min(sizes.keys() - layers.keys())
-        raise ValueError(
-            f"transformers does not load {unknown} and others as they are stored, so they cannot be measured"
-        )
+        raise ValueError(f"transformers does not load {unknown} and others as they are stored")
     return layers
 
 

@@ -11,7 +11,7 @@ from llmcompressor.observers import Observer
 from llmcompressor.observers.imatrix import IMatrixMSEObserver
 
 STEPS = (-2, -1, 1, 2, 3, 4, 5, 6)
-"""Among FP8's values, from the scale that puts the block's largest weight at 6: from clipping it, to putting it at 3.5."""
+"""Along FP8's values from the usual scale, which puts a block's largest weight at 6. They put it from 7 to 3.5."""
 LARGEST_CODE = 0x7E
 
 

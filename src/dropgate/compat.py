@@ -54,6 +54,7 @@ MOVED = {
     "conversion.calibration:ROLES": "config.conversations:ROLES",
     "config.rows:read_own_items": "legacy:read_own_items",
     "conversion.store:check_engine_reads": "legacy:check_engine_reads",
+    "pipeline.converting:KERNEL_FLAGS": "pipeline.original:KERNEL_FLAGS",
     "conversion.verify:GROUP": "conversion.schemes:GROUP",
     "conversion.verify:SPLIT_BY_INPUT": "conversion.obstacles:SPLIT_BY_INPUT",
     "conversion.verify:check_widths": "conversion.obstacles:check_widths",

@@ -88,10 +88,10 @@ def resolve(reference: Reference) -> Source:
         inner = next((name.partition("/")[0] for name in source.files if name.endswith("/config.json")), None)
         fix = f"Did you mean {Path(source.name, inner)}?" if inner else ""
         raise InputError(f"{source.name} holds no checkpoint: it has neither config.json nor weights.", fix)
-    return source.with_card(_front_matter(Path(source.name, "README.md"))) if "README.md" in source.files else source
+    return source.with_card(front_matter(Path(source.name, "README.md"))) if "README.md" in source.files else source
 
 
-def _front_matter(readme: Path) -> Json:
+def front_matter(readme: Path) -> Json:
     match = re.match(r"\ufeff?---\r?\n(.*?)\n---", _read_file(readme, 0, MIB).decode("utf-8", "replace"), re.DOTALL)
     try:
         card = yaml.load(match[1], yaml.BaseLoader) if match else {}

@@ -35,7 +35,7 @@ COMMANDS: dict[str, dict[Callable[..., None], str]] = {
         check.check: "--template chat_template.jinja --tools",
         planning.fit: "./Llama-3.3-70B --gpu h100-nvl --quantization fp8 --max-model-len 32k",
         planning.size: "./Llama-3.3-70B --max-model-len 32k --concurrency 16",
-        sweep.sweep: "org/name --recipe nvfp4 --recipe fp8",
+        sweep.sweep: "org/name --search --budget 8h",
         fleet.watch: "--every 10m",
     },
     "Review": {
@@ -50,6 +50,7 @@ COMMANDS: dict[str, dict[Callable[..., None], str]] = {
         production.promote: "RUN --accept 'the lost items are mislabelled'",
         production.rollback: "chat --reason 'tool calls time out'",
         production.serve: "chat --port 8000",
+        sweep.export: "RUN ./Llama-3.3-70B-NVFP4 --repo acme/Llama-3.3-70B-NVFP4",
         upgrades.rehearse: "chat --vllm-version 0.36.0 --soak 48h",
         upgrades.loadtest: "chat --concurrency 8 --concurrency 64",
     },

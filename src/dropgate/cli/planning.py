@@ -44,6 +44,10 @@ def fit(
         site = load_site()
         as_stored, checkpoint = _setup(site, model, gpu or _own_gpu(site), vllm_version, context.args, exact=exact)
         setup = replace(as_stored, convert=quantize)
+        if quantize and as_stored.model.stored:
+            from dropgate.operations.planning import to_become
+
+            setup = to_become(as_stored, checkpoint, quantize)
         if exact:
             from dropgate.operations.planning import plan_exactly
 
@@ -54,7 +58,7 @@ def fit(
         data = plan.model_dump(mode="json") | {"changes": [change.model_dump() for change in changes]}
         shown = [*plan_view(plan, changes), *findings_view(plan.findings)]
         if quantize:
-            data["fits_unconverted"] = make_plan(replace(unmeasured(setup), convert=None)).fits
+            data["fits_unconverted"] = make_plan(replace(unmeasured(setup), model=as_stored.model, convert=None)).fits
             if plan.fits and not data["fits_unconverted"]:
                 shown.append(plain(f"\nIt fits only after the conversion to {quantize}."))
         terminal.answer(data, *shown, code=0 if plan.fits else 1)

@@ -1,10 +1,12 @@
-"""`dropgate sweep`, and `dropgate gc` for what sweeps leave."""
+"""`dropgate sweep`, `export`, and `gc` for what they leave."""
 
+import shlex
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from dropgate.cli.options import AsJson, Here, SlotName, Verbose
+from dropgate.cli.options import AsJson, Here, RunId, SlotName, Verbose
 from dropgate.cli.terminal import command, plain
 from dropgate.cli.views import table
 from dropgate.config.units import parse_count
@@ -22,6 +24,10 @@ def sweep(
     here: Here = False,
     as_json: AsJson = False,
     verbose: Verbose = False,
+    search: Annotated[
+        bool | None, typer.Option(help="Screen many sizes by drift, and spend the suite only on the promising ones.")
+    ] = None,
+    budget: Annotated[str | None, typer.Option(help="The time that a search may take. By default 8h.")] = None,
 ) -> None:
     """Convert models with several recipes, triage each result, and recommend the smallest that passes."""
     with command(as_json=as_json, verbose=verbose) as terminal:
@@ -29,10 +35,13 @@ def sweep(
         from dropgate.config.site import load_site
         from dropgate.fleet.starting import start_flow
         from dropgate.outcome.sweep import SweepOutcome
+        from dropgate.pipeline.search import search_hours
 
+        search_hours(load_site().sweep, search, budget)  # Refused here, before Prefect is started.
         folders = [parse_reference(model).is_folder for model in models or ()]
         terminal.stage_began("starting Prefect")
-        parameters = {"models": models, "recipes": recipe, "slot": slot}
+        parameters: dict[str, object] = {"models": models, "recipes": recipe, "slot": slot}
+        parameters |= {name: value for name, value in (("search", search), ("budget", budget)) if value is not None}
         outcome = SweepOutcome.model_validate(
             start_flow(load_site(), "sweep", SweepOutcome, parameters, here=here or any(folders), detach=False)
         )
@@ -42,28 +51,49 @@ def sweep(
             (
                 r.model,
                 r.recipe,
-                r.verdict.value,
-                "" if r.size_gib is None else f"{r.size_gib:.2f}",
+                r.label,
+                "" if r.size_gib is None else f"{r.size_gib:.3g}",
+                "" if r.kl is None else f"{r.kl:.3f}",
                 "" if r.recovery_percent is None else f"{r.recovery_percent:.0f}%",
                 "" if r.top1_agreement is None else f"{r.top1_agreement:.0%}",
                 ("Done earlier. " if r.skipped else "") + r.reason,
             )
             for r in outcome.results
         ]
-        listing = table(("model", "recipe", "verdict", "GiB", "recovery", "top-1", "why"), rows)
+        listing = table(("model", "recipe", "verdict", "GiB", "KL", "recovery", "top-1", "why"), rows)
         ending = plain("\n".join(["", *recommendations(outcome.results), f"MLflow: {outcome.url}"]))
         shown = (listing, ending) if rows else (plain("Nothing to sweep: no model was named, and no slot has one."),)
         broken = any(result.verdict is Verdict.ERROR for result in outcome.results)
         terminal.answer(outcome.model_dump(mode="json"), *shown, code=Verdict.ERROR.exit_code if broken else 0)
 
 
-def gc(
-    budget: Annotated[str, typer.Option(help="What conversions and downloads may take, such as 500G.")] = "500G",
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+def export(
+    run: RunId,
+    folder: Annotated[Path, typer.Argument(help="A new or empty folder.")],
+    repo: Annotated[str | None, typer.Option(help="Where it will be uploaded, for the card: org/name.")] = None,
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:
-    """Free old conversions and downloads, but never one that a slot serves or could roll back to."""
+    """Write a run's converted checkpoint with a model card, ready for `hf upload`."""
+    with command(as_json=as_json, verbose=verbose) as terminal:
+        from dropgate.operations.export import export_run
+        from dropgate.registry.store import Registry
+
+        outcome = export_run(Registry(), run, folder, repo)
+        upload = shlex.join(["hf", "upload", repo or "ORG/NAME", str(folder)])
+        data = {"path": str(folder.absolute()), "run_id": outcome.run_id, "verdict": outcome.verdict.value}
+        said = f"{outcome.title} is in {folder}. Its card gives the verdict, {outcome.verdict.value}.\nNext: {upload}"
+        terminal.answer(data | {"upload": upload}, plain(said))
+
+
+def gc(
+    budget: Annotated[str, typer.Option(help="What weights may take in all, such as 500G.")] = "500G",
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    as_json: AsJson = False,
+    verbose: Verbose = False,
+    keep: Annotated[int, typer.Option(min=1, help="How many versions before each incumbent keep their weights.")] = 3,
+) -> None:
+    """Free old conversions, downloads and published weights, but never those of a slot's last few versions."""
     with command(as_json=as_json, verbose=verbose) as terminal:
         try:
             budget_bytes = parse_count(budget.removesuffix("iB").removesuffix("B"))
@@ -74,7 +104,7 @@ def gc(
         from dropgate.operations.gc import collect
         from dropgate.registry.store import Registry
 
-        holdings = collect(Registry(), budget_bytes, dry_run=dry_run)
+        holdings = collect(Registry(), budget_bytes, dry_run=dry_run, keep=keep)
         freed, kept = (sum(h.size_bytes for h in holdings if h.freed == wanted) for wanted in (True, False))
         gone = "would go" if dry_run else "freed"
         rows = [

@@ -23,7 +23,7 @@ NEVER_WAIVED = (
     *("remote-code", "pickle-weights", "no-weights", "adapter-only", "gguf-only", "no-config", "unreadable-file"),
     *("bad-config", "template-runaway", "template-error", "tokenizer-broken", "no-chat-template", "boot-failed"),
     *("below-floor", "regression", "uncertain", "cut-while-reasoning", "no-gain", "kernel-path", "drift"),
-    *("unparsed", "pooled-loss", "over-budget"),
+    *("unparsed", "pooled-loss", "over-budget", "screened"),
     *("baseline-implausible", "baseline-below-floor", "source-below-floor", "incumbent-lost"),
 )
 """Past these a run cannot go on, or they are the gate itself."""
@@ -217,7 +217,7 @@ class Allow(Section):
 
 
 class CalibrationChoice(Section):
-    """A JSONL file of conversations or a hub data set. With neither, the small set that ships."""
+    """A JSONL file of conversations or a hub data set. With neither, `pipeline/calibrating.py` chooses."""
 
     file: NearFile | None = None
     dataset: str | None = None
@@ -226,11 +226,13 @@ class CalibrationChoice(Section):
     column: str | None = None
     samples: Count = 256
     max_tokens: Count = 2048
+    self_written: bool = added_key(False)
+    """The source writes its own, as it does by itself on a GPU host that is offline."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
-        if self.file and self.dataset:
-            raise ValueError("give file or dataset, not both")
+        if sum(map(bool, (self.file, self.dataset, self.self_written))) > 1:
+            raise ValueError("give only one of file, dataset and self_written")
         return self
 
 
@@ -240,6 +242,9 @@ class Sweep(Section):
     slot: str | None = None
     """That `models` are judged for."""
     recipes: tuple[str, ...] = Field(default=("nvfp4", "nvfp4a16", "fp8"), min_length=1)
+    search: bool = added_key(False)
+    budget: Hours = added_key(8.0)
+    """For a search."""
 
 
 def _globs(value: Any) -> Any:

@@ -6,12 +6,18 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import islice
+from typing import Literal
 
+from dropgate import paths, progress
 from dropgate.config.conversations import Conversation, conversation_of, read_conversations
 from dropgate.config.site import CalibrationChoice
+from dropgate.damage import read_stored
 from dropgate.errors import InputError, TransientError
+from dropgate.values import Frozen, fingerprint
 
 FALLBACK = "dropgate's small built-in set"
+PUBLIC = {"dataset": "HuggingFaceH4/ultrachat_200k", "split": "train_sft", "revision": None, "column": None}
+"""UltraChat (Ding et al., 2023; MIT licence), on which llm-compressor's own examples calibrate."""
 SHARED_WORDS = (4, 8)
 """A run of 8 words in common is an overlap. So is a whole turn of 4 to 7."""
 
@@ -26,17 +32,40 @@ class Calibration:
     built_in: bool = False
 
 
+class Pool(Frozen):
+    """Conversations that were fetched or written, as they are kept."""
+
+    format: Literal[1] = 1
+    conversations: list[Conversation]
+
+
 def load_calibration(choice: CalibrationChoice, evaluated: Iterable[str]) -> Calibration:
-    name = str(choice.dataset or choice.file or FALLBACK)
     pool = _from_hub(choice) if choice.dataset else read_conversations(choice.file, choice.column)
+    return drawn_from(pool, str(choice.dataset or choice.file or FALLBACK), choice, evaluated)
+
+
+def drawn_from(pool: list[Conversation], name: str, choice: CalibrationChoice, evaluated: Iterable[str]) -> Calibration:
     pool = random.Random(0).sample(pool, min(len(pool), 2 * choice.samples))
-    tainted = _overlapping(pool, evaluated)
+    tainted = overlapping(pool, evaluated)
     clean = [conversation for index, conversation in enumerate(pool) if index not in tainted]
     if not clean:
         raise InputError(f"{name} holds no conversation that is not also in the suite.", "Calibrate on other data.")
-    return Calibration(
-        name, clean[: choice.samples], choice.max_tokens, len(tainted), not (choice.dataset or choice.file)
-    )
+    return Calibration(name, clean[: choice.samples], choice.max_tokens, len(tainted), name == FALLBACK)
+
+
+def public_pool(choice: CalibrationChoice) -> list[Conversation] | None:
+    """Fetched once, so that a later outage does not change what conversions are made from. None if it cannot be."""
+    public = choice.model_copy(update=PUBLIC)
+    kept = paths.cache("calibration") / f"{fingerprint(PUBLIC, choice.samples)[:24]}.json"
+    if stored := read_stored(kept, Pool):
+        return stored.conversations
+    try:
+        pool = _from_hub(public)
+    except (InputError, TransientError) as error:
+        progress.say(error.message[:300])
+        return None
+    paths.write_atomically(kept, Pool(conversations=pool).model_dump_json())
+    return pool
 
 
 def _from_hub(choice: CalibrationChoice) -> list[Conversation]:
@@ -56,7 +85,7 @@ def _words(text: str) -> tuple[str, ...]:
     return tuple(re.findall(r"\w+", text.casefold()))
 
 
-def _overlapping(pool: list[Conversation], evaluated: Iterable[str]) -> set[int]:
+def overlapping(pool: list[Conversation], evaluated: Iterable[str]) -> set[int]:
     owners: dict[tuple[str, ...], set[int]] = defaultdict(set)
     least, most = SHARED_WORDS
     for index, conversation in enumerate(pool):

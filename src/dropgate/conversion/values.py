@@ -47,15 +47,16 @@ def strays(layout: Layout, output: Checkpoint) -> Iterator[str]:
         form, made = _unpacked(output, module, rows)
         pairs.append((module, form, _of_source(plain, matrix, rows), made))
     for name, form, *sides in pairs:
-        wanted, made = (np.nan_to_num(each, posinf=0, neginf=0).astype(np.float64) for each in sides)
-        size = float(np.square(wanted).sum()) or 1e-300
-        error, gain = (
-            (float(np.square(made - wanted).sum()) / size) ** 0.5,
-            float(((made - wanted) * wanted).sum()) / size,
-        )
+        error, gain = _apart(*sides)
         most_error, most_gain = (limit * (1 if form == "plain" else slack) for limit in LIMITS[form])
         if error > most_error or abs(gain) > most_gain:
             yield f"{name} (off by {error:.0%}, and {gain:+.0%} in scale)"
+
+
+def _apart(wanted: Values, made: Values) -> tuple[float, float]:
+    ours, theirs = (np.nan_to_num(each, posinf=0, neginf=0).astype(np.float64) for each in (made, wanted))
+    size = float(np.square(theirs).sum()) or 1e-200
+    return (float(np.square(ours - theirs).sum()) / size) ** 0.5, float(((ours - theirs) * theirs).sum()) / size
 
 
 def _sample(names: Iterable[str], output: Checkpoint) -> list[str]:

@@ -7,6 +7,8 @@ from dropgate.checkpoint.config import BadConfigError, ModelConfig, reading_conf
 from dropgate.checkpoint.metadata import Checkpoint
 from dropgate.checks.config import Facts
 from dropgate.config.site import EngineChoice, Site
+from dropgate.conversion.layout import planned
+from dropgate.conversion.obstacles import is_convertible
 from dropgate.conversion.recipe import load_recipe
 from dropgate.engine.environment import choose_engine, whole_version
 from dropgate.errors import InputError
@@ -38,7 +40,8 @@ def plan_exactly(setup: Setup, checkpoint: Checkpoint, site: Site, version: str 
         trust_remote_code=trusted,
         companions=read_companions(setup.flags),
     )
-    recipe = load_recipe(setup.convert) if setup.convert and not setup.model.stored else None
+    recipe = load_recipe(setup.convert) if setup.convert else None
+    recipe = recipe if recipe and is_convertible(checkpoint, recipe) else None
     if setup.convert and setup.model.stored and setup.model.stored.kind != setup.convert:
         return setup, make_plan(setup)  # It cannot be converted, so there is nothing to ask.
     setup, plan, answer = exact_plan(setup, inspection.question(recipe), engine)
@@ -48,6 +51,15 @@ def plan_exactly(setup: Setup, checkpoint: Checkpoint, site: Site, version: str 
             f"Neither dropgate nor {engine} can read the sizes in {checkpoint.source.name}'s config.{said}"
         )
     return setup, plan
+
+
+def to_become(setup: Setup, checkpoint: Checkpoint, kind: str) -> Setup:
+    """Planned for after a conversion to `nvfp4` or `fp8`."""
+    model, recipe = setup.model, load_recipe(kind)
+    if is_convertible(checkpoint, recipe):
+        ignore = recipe.ignoring(checkpoint.tensors, len(model.architecture.layers))
+        model = model.converted(planned(checkpoint, recipe, ignore))
+    return replace(setup, model=model, convert=kind)
 
 
 def on_card(settings: Settings, gpu: str) -> Settings:

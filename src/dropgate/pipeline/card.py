@@ -23,7 +23,7 @@ def witness_for(kind: str) -> Witness:
 
 
 def over_budget(settings: Settings, spent: OverBudgetError, whose: str = "the candidate's") -> Finding:
-    message = f"The slot's budget of {settings.slot.budget:.3g} h ran out in {whose} turn: {spent.message}"
+    message = f"The budget of {settings.slot.budget:.3g} h ran out in {whose} turn: {spent.message}"
     return hold("over-budget", message, "Run it again, without --fresh: it goes on from there.", halts=True)
 
 

@@ -5,10 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from dropgate import progress
 from dropgate.checkpoint.metadata import Checkpoint
-from dropgate.config.flags import Flags
-from dropgate.config.messages import text_of
 from dropgate.conversion import store
-from dropgate.conversion.calibration import load_calibration
 from dropgate.conversion.converter import CONVERTER, LOG_NAME, Order
 from dropgate.engine.bench import Bench
 from dropgate.engine.candidate import Conversion
@@ -19,7 +16,7 @@ from dropgate.evaluation.flips import Answers, answers_of
 from dropgate.evaluation.runner import Tally
 from dropgate.evaluation.session import answer, item_results
 from dropgate.evaluation.store import Evidence, evidence_key
-from dropgate.evaluation.trace import passages, stored_trace, take_trace
+from dropgate.evaluation.trace import stored_trace, take_trace
 from dropgate.evaluation.workload import Workload
 from dropgate.findings import Finding, hold, note, warn
 from dropgate.fit.plan import make_plan
@@ -28,9 +25,11 @@ from dropgate.gate.drift import Trace
 from dropgate.gate.suite import Gate
 from dropgate.gate.task import Score
 from dropgate.outcome.parts import Identity, Savings
+from dropgate.pipeline.calibrating import calibration_for
 from dropgate.pipeline.fitting import Fitted
 from dropgate.pipeline.inspection import Inspection
 from dropgate.pipeline.job import Job
+from dropgate.pipeline.original import SOURCE_LOG, launch_of_source
 from dropgate.pipeline.placement import blame_for_card, launch_of, place, place_candidate
 from dropgate.pipeline.plausibility import Record
 from dropgate.pipeline.preparation import identity_of
@@ -38,8 +37,6 @@ from dropgate.pipeline.shared_replies import sharing
 from dropgate.registry.store import Registry
 from dropgate.staged import Staged
 from dropgate.values import GIB
-
-KERNEL_FLAGS = ("--linear-backend", "--moe-backend")
 
 
 @dataclass(frozen=True)
@@ -57,7 +54,7 @@ def convert(
     if (recipe := fitted.recipe) is None:
         return Staged(source, "not needed")
     checkpoint, candidate = inspection.checkpoint, source.candidate
-    data = load_calibration(job.settings.site.calibration, _evaluated(workload)) if recipe.calibrated else None
+    data = calibration_for(job, source, workload, bench) if recipe.calibrated else None
     template = candidate.flags.text("--chat-template")
     renders = inspection.chat and not inspection.native
     order = Order(
@@ -102,14 +99,7 @@ def convert(
 def reference(
     job: Job, inspection: Inspection, source: Launch, workload: Workload, registry: Registry, bench: Bench
 ) -> Staged[SourceResults]:
-    """The source as it is if the bench holds that, and otherwise in FP8."""
-    plain = source.candidate.flags.without(*(flag for flag in KERNEL_FLAGS if flag not in job.settings.flags))
-    options = (
-        source.candidate.model_copy(update={"flags": plain | extra})
-        for extra in (Flags(), Flags.of(quantization="fp8"))
-    )
-    launches = [launch_of(candidate, inspection.checkpoint, job.settings, workload) for candidate in options]
-    launch = next((each for each in launches if each.plan is None or each.plan.fits), None)
+    launch = launch_of_source(job, source, workload)
     if launch is None:
         message = "The source does not fit this bench even in FP8, so the conversion is not held against it."
         return Staged(SourceResults(), "none", (hold("no-reference", message, "Triage it on larger cards."),))
@@ -119,7 +109,7 @@ def reference(
     trace = stored_trace(evidence)
     if booted := trace is None or not tally.gate.settled:
         progress.say("Booting the source, which the conversion is held against.")
-        if refusal := bench.boot(launch, "source_engine.log"):
+        if refusal := bench.boot(launch, SOURCE_LOG):
             message = f"The source does not run, so the conversion is not held against it. {refusal.message}"
             return Staged(SourceResults(), "none", (hold("no-reference", message, refusal.fix),))
         trace = trace or take_trace(bench, evidence)
@@ -128,7 +118,7 @@ def reference(
         bench.stop()
     items.write_items(bench.folder / "source_items.jsonl", item_results(tally))
     findings: tuple[Finding, ...] = ()
-    if launch is not launches[0]:
+    if "--quantization" in launch.candidate.flags:
         findings = (
             warn("reference-is-fp8", "The source does not fit this bench, so the reference is the source in FP8."),
         )
@@ -159,11 +149,3 @@ def _room_gained(job: Job, inspection: Inspection, output: Checkpoint, fitted: F
     converted = Model.read(output.documents, output.tensors, fitted.flags)
     placed = place(converted, fitted.flags, job.settings.production, job.settings)
     return make_plan(replace(placed.setup, model=inspection.model)).weights_gib - placed.plan.weights_gib
-
-
-def _evaluated(workload: Workload) -> Iterator[str]:
-    """Each item's own question, without the examples before it; and the text that drift is measured on."""
-    yield from passages()
-    for task in workload.tasks.values():
-        for request in (item.requests[0] for item in task.items):
-            yield (text_of(request.messages[-1]) if request.messages else request.prompt)[-items.PROMPT_TAIL :]

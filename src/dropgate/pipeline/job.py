@@ -15,6 +15,8 @@ from dropgate.pipeline.terms import terms_of
 from dropgate.values import Frozen
 
 WAITS = "It waits for approval: dropgate promote {run}"
+FOR_ONE_RUN = ("screen_only", "budget_hours")
+"""Parameters that do not hold when the run is judged again."""
 
 
 class Approval(Frozen):
@@ -48,6 +50,9 @@ class Job:
     incumbents_room: int | None = None
     """The tokens that the incumbent's context leaves beside its thinking, if it reasons."""
 
+    screens: bool = False
+    """It ends once a conversion's drift is known."""
+
     def exactly(self) -> "Job":
         """With plans from dry boots. Its `fit` then leaves the judgement to the stage `dry_boot`, which must follow."""
         return replace(self, settings=replace(self.settings, exact=True))
@@ -76,13 +81,18 @@ def plan_job(
     adopt: bool = False,
     here: bool = False,
     approved: Approval | Mapping[str, str] | None = None,
+    screen_only: bool = False,
+    budget_hours: float | None = None,
 ) -> Job:
-    parameters = dict(locals())
+    parameters = {name: value for name, value in locals().items() if name not in FOR_ONE_RUN}
     reference, arguments = parse_reference(model), list(vllm_args or ())
     settings = load_settings(slot, arguments, base=base, quantize="none" if adopt else quantize)
     terms = terms_of(settings.slot, settings.site)
     if adopt:
         settings = replace(settings, slot=settings.slot.model_copy(update={"fallbacks": ()}))
+    if budget_hours is not None:
+        hours = min(budget_hours, settings.slot.budget or budget_hours)
+        settings = replace(settings, slot=settings.slot.model_copy(update={"budget": hours}))
     own_suite = find_suite(settings.slot.suite, site_path().parent)
     path = find_suite(suite) if suite else own_suite
     barred = bar(settings) or (
@@ -118,6 +128,7 @@ def plan_job(
         tags=tags or {},
         needs_whole_suite=promote and not barred,
         terms=terms,
+        screens=screen_only,
     )
 
 

@@ -100,7 +100,7 @@ class Run:
             return False
         self._finish()
         stopping.check()
-        if not (isinstance(error, ElsewhereError) or self.outcome.overtaken):
+        if not (isinstance(error, ElsewhereError) or self.outcome.overtaken or self._job.screens):
             self._announce()
         if self.outcome.verdict is Verdict.ERROR:
             raise UnjudgedError(self.outcome.reason, self.outcome) from error

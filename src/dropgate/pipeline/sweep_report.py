@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from dropgate.outcome.sweep import Result
+from dropgate.pipeline.search import frontier
 from dropgate.registry.markdown import as_markdown_text
 from dropgate.registry.store import Registry
 
@@ -17,9 +18,11 @@ def recommendations(results: Sequence[Result]) -> list[str]:
     for model, slot in dict.fromkeys((result.model, result.slot) for result in results):
         best = next((r for r in results if r.recommended and (r.model, r.slot) == (model, slot)), None)
         choice = (
-            f"{best.recipe} is the smallest that passed, at {best.size_gib:.2f} GiB" if best else "no variant passed"
+            f"{best.recipe} is the smallest that passed, at {best.size_gib:.3g} GiB" if best else "no variant passed"
         )
         lines.append(f"{model} for {slot}: {choice}{', and is now in production' if best and best.promoted else ''}.")
+    if any(result.over_budget for result in results):
+        lines.append("The budget ran out, so a smaller one may pass. The same sweep goes on from here.")
     return lines
 
 
@@ -32,29 +35,29 @@ def publish(registry: Registry, run_id: str, results: Sequence[Result]) -> None:
 
 
 def plot(results: Sequence[Result], path: Path) -> None:
-    """Scores are coarse, and are missing where a probe turned a variant down, so drift is drawn beside them."""
+    """Size against loss. Scores are coarse, and a search has them for few variants, so the frontier is drawn in KL."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(11, 4.5), layout="constrained")
-    several = len({result.model for result in results}) > 1
-    panels = (("recovery_percent", 1, "mean score, % of the source's"), ("top1_agreement", 100, "top-1 agreement, %"))
-    for axes, (field, scale, label) in zip(figure.subplots(1, 2), panels, strict=True):
+    figure = Figure(figsize=(12, 5), layout="constrained")
+    by_drift, by_score = figure.subplots(1, 2, sharex=True, width_ratios=(3, 2))
+    models = list(dict.fromkeys((result.model, result.slot) for result in results))
+    for model in models:
+        best = frontier([result for result in results if (result.model, result.slot) == model])
+        by_drift.plot([r.size_gib for r in best], [r.kl for r in best], color="0.7", zorder=0)
+    panels = (
+        (by_drift, "kl", "KL from the source, nats a token"),
+        (by_score, "recovery_percent", "% of the source's score"),
+    )
+    for axes, field, label in panels:
         axes.set(xlabel="weights, GiB", ylabel=label)
-        axes.margins(0.15)
-        axes.axhline(100, color="0.85", zorder=0)
-        for result in results:
-            name = f"{PurePosixPath(result.model).name[:24]} " * several
-            points = [(result.source_gib, 100 / scale, f"{name}source", ("D", "0.4"))]
-            points.append(
-                (
-                    result.size_gib,
-                    getattr(result, field),
-                    f"{name}{result.recipe}: {result.verdict}",
-                    MARKS.get(result.verdict, ("P", "0.6")),
-                )
+        axes.margins(0.2, 0.1)
+        for result in (result for result in results if None not in (result.size_gib, getattr(result, field))):
+            point, (marker, colour) = (result.size_gib, getattr(result, field)), MARKS.get(result.label, ("o", "0.6"))
+            axes.plot(
+                *point, "*" if result.recommended else marker, color=colour, markersize=8 + 7 * result.recommended
             )
-            for size, value, text, (marker, colour) in points:
-                if size is not None and value is not None:
-                    axes.plot(size, scale * value, marker, color=colour, markersize=8)
-                    axes.annotate(text, (size, scale * value), (7, 5), textcoords="offset points", parse_math=False)
+            name = f"{PurePosixPath(result.model).name[:24]} " * (len(models) > 1) + f"{result.recipe}: {result.label}"
+            axes.annotate(name, point, (7, 3), textcoords="offset points", parse_math=False, fontsize=9)
+    by_drift.set_ylim(bottom=0)
+    by_score.axhline(100, color="0.85", zorder=0)
     figure.savefig(path, dpi=110)

@@ -7,9 +7,9 @@ from pathlib import Path
 from dropgate import progress
 from dropgate.checkpoint.metadata import read_checkpoint, resolve
 from dropgate.checkpoint.source import parse_reference
-from dropgate.conversion.converter import CONVERTER
-from dropgate.conversion.recipe import load_recipe
-from dropgate.engine.candidate import Candidate
+from dropgate.conversion.converter import CONVERTER, METHOD
+from dropgate.conversion.obstacles import is_convertible
+from dropgate.conversion.recipe import Recipe, load_recipe
 from dropgate.engine.variables import shaping_variables
 from dropgate.errors import DropgateError
 from dropgate.findings import Verdict
@@ -25,14 +25,18 @@ def plan_variants(
     registry: Registry, models: Sequence[str] | None, recipes: Sequence[str] | None, slot: str | None
 ) -> list[Variant]:
     site = registry.site
-    names = [load_recipe(name).name for name in recipes or site.sweep.recipes]
+    loaded = [load_recipe(name) for name in recipes or site.sweep.recipes]
     if models := models or site.sweep.models:
         sources = [(model, site.slot_name(slot or site.sweep.slot)) for model in models]
     else:
         held = {name: registry.models.incumbent(name) for name in ([site.slot_name(slot)] if slot else site.slots)}
         serving = {name: registry.models.candidate(version) for name, version in held.items() if version}
-        sources = [(candidate.reference, name) for name, candidate in serving.items() if _convertible(candidate)]
-    variants = [Variant(model=model, slot=name, recipe=recipe) for model, name in sources for recipe in names]
+        sources = [(candidate.reference, name) for name, candidate in serving.items()]
+    variants = [
+        Variant(model=model, slot=name, recipe=recipe.name)
+        for model, name in sources
+        for recipe in _that_apply(model, loaded, named=bool(models))
+    ]
     return [_keyed(variant) for variant in dict.fromkeys(variants)]
 
 
@@ -46,9 +50,9 @@ def earlier_result(registry: Registry, variant: Variant) -> Result | None:
         return Result.of(variant, variant.problem)
     runs = (run for run in registry.runs.recent(1, variant=variant.key) if run.verdict != Verdict.ERROR)
     outcome = next((registry.runs.outcome(run.run_id) for run in runs), None)
-    if outcome is None or any(finding.code == "over-budget" for finding in outcome.findings):
+    if outcome is None or (result := Result.of(variant, outcome, skipped=True)).over_budget:
         return None
-    return Result.of(variant, outcome, skipped=True) if _still_holds(registry, outcome) else None
+    return result if _still_holds(registry, outcome) else None
 
 
 def _still_holds(registry: Registry, outcome: Outcome) -> bool:
@@ -61,22 +65,23 @@ def _still_holds(registry: Registry, outcome: Outcome) -> bool:
 
 
 def recommend(results: Sequence[Result]) -> list[Result]:
-    """For each model and slot, the smallest variant that passed; of two alike in size, the closer to the source."""
+    """For each model and slot, the smallest variant that passed."""
     best: dict[tuple[str, str], Result] = {}
     passed = [result for result in results if result.verdict is Verdict.PASS and result.size_gib]
-    for result in sorted(passed, key=lambda result: (float(f"{result.size_gib:.2e}"), -(result.top1_agreement or 0))):
+    for result in sorted(passed, key=lambda result: result.rank):
         best.setdefault((result.model, result.slot), result)
     return [result.model_copy(update={"recommended": result in best.values()}) for result in results]
 
 
-def _convertible(candidate: Candidate) -> bool:
-    """An incumbent that its publisher quantised has no variants."""
+def _that_apply(model: str, recipes: list[Recipe], *, named: bool) -> list[Recipe]:
+    """An FP8 release has no FP8 variant, and any other quantised one has none at all. If it was named, that is said."""
     with suppress(DropgateError):  # Its triage will say what is wrong.
-        checkpoint = read_checkpoint(resolve(parse_reference(candidate.reference)), tokenizer=False)
-        if "quantization_config" in checkpoint.config:
-            progress.say(f"{candidate.model} is already quantised, and is left out.")
-            return False
-    return True
+        checkpoint = read_checkpoint(resolve(parse_reference(model)), tokenizer=False)
+        if (fitting := [recipe for recipe in recipes if is_convertible(checkpoint, recipe)]) or not named:
+            if not fitting:
+                progress.say(f"{model} is already quantised, and is left out.")
+            return fitting
+    return recipes
 
 
 def _keyed(variant: Variant) -> Variant:
@@ -91,7 +96,7 @@ def _keyed(variant: Variant) -> Variant:
     key = fingerprint(
         str(source),
         [(path, path.stat().st_size, path.stat().st_mtime_ns) for path in files],
-        (settings.recipe and settings.recipe.document, settings.site.calibration.model_dump(), CONVERTER),
+        (settings.recipe, settings.site.calibration.model_dump(), CONVERTER, METHOD),
         (variant.slot, settings.slot.model_dump(), job.suite.model_dump()),
         (settings.engine.model_dump(), settings.machine.gpu, settings.machine.driver),
         *filter(None, [shaping_variables(), wider_terms(settings.slot, settings.site)]),

@@ -106,7 +106,7 @@ def boot(
     traced = reference.trace is None or stored_trace(evidence) is not None
     reused = bool(booted and not rehearsing and (booted.proven if booted.findings else answered and traced))
     if booted is None or not reused:
-        booted = _boot(launch, job, bench)
+        booted = boot_and_blame(launch, job, bench)
         if booted.figures or booted.proven:
             evidence.keep_note(boot_note, booted.model_dump_json())
     figures, findings, path = booted.figures, list(booted.findings), None
@@ -128,7 +128,7 @@ def boot(
     return Staged(trial, summary, tuple(findings), parts)
 
 
-def _boot(launch: Launch, job: Job, bench: Bench) -> Seen:
+def boot_and_blame(launch: Launch, job: Job, bench: Bench) -> Seen:
     refusal, cause = bench.boot(launch), bench.failure
     if refusal is None or cause is None:
         return Seen(figures=bench.figures)

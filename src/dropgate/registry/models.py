@@ -8,6 +8,7 @@ from dropgate.registry.connection import Connection, reaching, unless
 from dropgate.registry.version import BEAT_TAG, MOVE_TAG, SERVING_TAG, Beat, Move, Version
 
 ALIAS = "production"
+FREED = "weights_freed"
 
 
 class Models:
@@ -58,7 +59,7 @@ class Models:
         """The slot's version of this candidate. One that exists already takes this run as its record."""
         slot, tags = (
             outcome.slot,
-            presentation.version_tags(outcome, candidate) | {"weights_run": weights_run or "none"},
+            presentation.version_tags(outcome, candidate) | {"weights_run": weights_run or "none", FREED: "none"},
         )
         with reaching():
             with unless("RESOURCE_ALREADY_EXISTS"):
@@ -84,6 +85,10 @@ class Models:
                 slot, str(move.version), f"{MOVE_TAG}{move.at_s:.6f}", move.model_dump_json()
             )
             self._mlflow.client.set_registered_model_alias(slot, ALIAS, str(move.version))
+
+    def note_freed(self, slot: str, version: int) -> None:
+        with reaching():
+            self._mlflow.client.set_model_version_tag(slot, str(version), FREED, "true")
 
     def note_serving(self, slot: str, version: int, host: str, state: str) -> None:
         with reaching():

@@ -54,6 +54,8 @@ def promote(
     with promotion_lock(slot):
         if refused := refusal(history := registry.history.of(slot), candidate):
             return refused
+        if weights_run != outcome.run_id:  # They were another version's, which `gc` may have freed since.
+            weights_run = weights.publish(registry, outcome, candidate)
         stopping.check()
         version = registry.models.register(outcome, candidate, weights_run)
         why = f"was inconclusive, and was accepted: {accept}" if accepted else "passed"
@@ -85,6 +87,9 @@ def roll_back(registry: Registry, slot: str, reason: str, to: int | None = None)
             wanted = f"no version {to}" if to else f"no version before {number}"
             fix = f"Pass --to with one of: {', '.join(map(str, sorted(served)))}." if served else ""
             raise InputError(f"Slot {slot} has {wanted} to go back to.", fix)
+        if version.weights_freed:
+            message = f"`dropgate gc` has freed the weights of version {version.version}."
+            raise InputError(message, f"Triage {version.model} again, or pass --to with a later version.")
         why = f"Rolled back: {reason}" if reason else "Rolled back"
         return _move(registry, slot, history, version, why, registry.site.this_user(), rollback=True), version
 

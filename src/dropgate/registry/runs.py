@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from mlflow.entities import Metric, Param, Run, RunTag
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from dropgate.errors import InputError
 from dropgate.evaluation import flips
@@ -161,6 +163,17 @@ class Runs:
         with reaching():
             for name, path in files.items():
                 self._mlflow.client.log_artifact(run_id, str(path), str(Path(WEIGHTS, name).parent))
+
+    def weights_bytes(self, run_id: str, folder: str = WEIGHTS) -> int:
+        with reaching():
+            files = self._mlflow.client.list_artifacts(run_id, folder)
+        return sum(self.weights_bytes(run_id, file.path) if file.is_dir else file.file_size or 0 for file in files)
+
+    def delete_weights(self, run_id: str) -> None:
+        with reaching():
+            address = self._mlflow.client.get_run(run_id).info.artifact_uri
+            repository: Any = get_artifact_repository(address, self._mlflow.client.tracking_uri)
+            repository.delete_artifacts(WEIGHTS)
 
     def local_weights(self, run_id: str) -> Path | None:
         """Where the artifact store is a folder of this host's, they need no copy."""

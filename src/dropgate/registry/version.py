@@ -46,6 +46,8 @@ class Version(Frozen):
     """What each host's `serve` last said of it."""
     beats: dict[str, Beat] = Field(default_factory=dict, exclude=True)
     weights_run: str | None = Field(default=None, exclude=True)
+    weights_freed: bool = Field(default=False, exclude=True)
+    """`gc` has removed them from that run."""
     kernel_path: str | None = Field(default=None, exclude=True)
     site_engine: str | None = Field(default=None, exclude=True)
     scores: dict[str, float] = Field(default_factory=dict, exclude=True)

@@ -54,8 +54,8 @@ def fetch(registry: Registry, version: Version, candidate: Candidate) -> Checkpo
         if scan(checkpoint).value != candidate.checkpoint_digest:
             raise InfrastructureError(f"The files of {candidate.reference} are not those that were judged.")
         return checkpoint
-    folder = registry.runs.local_weights(version.weights_run) or paths.home("weights") / candidate.digest[:32]
-    with FileLock(paths.home("weights") / f"{candidate.digest[:32]}.lock"):
+    folder = registry.runs.local_weights(version.weights_run) or paths.home("weights") / copy_name(candidate.digest)
+    with FileLock(paths.home("weights") / f"{copy_name(candidate.digest)}.lock"):
         if not verified(folder, candidate) and folder.parent == paths.home("weights"):
             progress.say(f"Fetching the weights of version {version.version} from MLflow.")
             for leftover in (folder, *folder.parent.glob(f".{folder.name}-*")):
@@ -86,6 +86,15 @@ def _origin(candidate: Candidate) -> Path:
 
 
 def _published(registry: Registry, slot: str, candidate: Candidate) -> str | None:
-    return next(
-        (v.weights_run for v in registry.models.versions(slot) if v.digest == candidate.digest and v.weights_run), None
-    )
+    return next((version.weights_run for version in publishers(registry, slot, candidate)), None)
+
+
+def publishers(registry: Registry, slot: str, candidate: Candidate) -> list[Version]:
+    """The slot's versions through which these weights can be fetched."""
+    versions = registry.models.versions(slot)
+    return [v for v in versions if v.digest == candidate.digest and v.weights_run and not v.weights_freed]
+
+
+def copy_name(digest: str) -> str:
+    """Of the folder, under the home's `weights`, that a host fetches them to."""
+    return digest[:32]

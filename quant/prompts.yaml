@@ -1,0 +1,35 @@
+# What a source is asked when it writes its own calibration data: every task about every subject.
+tasks:
+  - Explain {} to a curious child, and then to an expert.
+  - Write a Python function that would be useful in {}, with a docstring and two tests.
+  - Make up a word problem about {} that takes several steps of arithmetic, and solve it.
+  - Write a short story in which {} matters to the ending.
+  - Compare three approaches to {} in a Markdown table, and recommend one.
+  - Draft a polite but firm email about a delay that concerns {}.
+  - Give five facts about {} as a JSON array of objects, each with a claim and a confidence.
+  - What do people most often get wrong about {}? Think it through step by step.
+  - Design an SQL schema for records of {}, and write three queries on it.
+  - Write a dialogue between two people who disagree about {}.
+  - 请用中文详细介绍这个主题，并举两个例子：{}
+  - 'Escribe en español una guía paso a paso sobre este tema: {}'
+  - 'Fasse auf Deutsch zusammen, was man darüber wissen muss, et traduis ensuite en français : {}'
+  - State a mathematical model that applies to {}, define its symbols, and derive one consequence.
+  - Write a shell script and a YAML configuration for monitoring {}.
+  - Plan a week of study on {}, day by day, with a quiz at the end.
+subjects:
+  - beekeeping
+  - mortgage interest
+  - the immune system
+  - railway timetables
+  - public-key cryptography
+  - volcanic eruptions
+  - tenants' rights
+  - jazz harmony
+  - sourdough baking
+  - the Silk Road
+  - solar panels
+  - marathon training
+  - database replication
+  - second-language learning
+  - container shipping
+  - planetary orbits
