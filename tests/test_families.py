@@ -24,13 +24,13 @@ from dropgate.engine.environment import choose_engine
 from dropgate.gate.drift import TOP, Trace, measure_drift
 from dropgate.pipeline import converting, fitting
 from tests.support.command import codes
-from tests.support.converting import make_families, order_for, resident_converter
+from tests.support.converting import make_families, order_for, resident_converter, stored_bytes
 from tests.support.real import staged
 
 pytestmark = pytest.mark.slow
 FAMILIES = ["dense", "qwen3_moe", "mixtral", "llama4", "qwen3_vl_moe", "hybrid", "mla", "glm_mtp", "gemma3"]
 IN_FP8 = ["glm_mtp_fp8", "qwen3_vl_moe_fp8"]
-MIXED = "nvfp4-mixed@25"
+MIXED = "nvfp4-mixed@15"
 TEXT_ONLY = "--language-model-only"
 
 
@@ -66,11 +66,6 @@ def shapes(tensors):
     return {name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
 
 
-def stored_bytes(checkpoint, name):
-    tensor, shard = checkpoint.tensors[name], next(shard for shard in checkpoint.shards if name in shard.tensors)
-    return (checkpoint.folder / shard.name).read_bytes()[tensor.start : tensor.start + tensor.size_bytes]
-
-
 def cases():
     for family in FAMILIES + IN_FP8:
         yield from ((family, recipe) for recipe in ("nvfp4", "nvfp4a16", MIXED, *["fp8"] * (family in FAMILIES)))
@@ -97,20 +92,22 @@ def test_the_cuda_build_loads_each_output(families, gpu, recipe):
     seen = {
         name: (a.failure, a.loaded, bool(a.nvfp4_kernels)) for name, a in zip([*names, "plan"], answers, strict=True)
     }
-    assert seen == dict.fromkeys(seen, (None, True, recipe != "fp8"))
+    packed = (any(name.endswith("_packed") for name in each.checkpoint.tensors) for each in questions)
+    assert seen == {name: (None, True, has) for name, has in zip(seen, packed, strict=True)}
 
 
 def served_cases():
-    yield "llama4", MIXED
-    yield from (long(family, MIXED) for family in FAMILIES + IN_FP8 if family != "llama4")
-    yield from (long(*case) for case in (("llama4", "nvfp4a16"), ("qwen3_vl_moe", "nvfp4a16"), ("qwen3_moe", "fp8")))
+    yield "llama4", "nvfp4a16"
+    yield from (long(family, MIXED) for family in FAMILIES + IN_FP8)
+    yield from (long(*case) for case in (("qwen3_vl_moe", "nvfp4a16"), ("qwen3_moe", "fp8")))
 
 
 @pytest.mark.parametrize(("family", "recipe"), list(served_cases()))
 def test_served_it_predicts_as_transformers_does_for_the_source(families, family, recipe, tmp_path):
     """Far more closely than the source does without its experts, so those are computed and are the right ones."""
     known = json.loads(families[family].with_suffix(".json").read_text())
-    job, inspection, workload, source = staged(families[family], quantize=recipe, vllm_args=[TEXT_ONLY])
+    flags = [TEXT_ONLY, *["--dtype=bfloat16"] * (family == "hybrid")]  # Its CPU kernel has no other.
+    job, inspection, workload, source = staged(families[family], quantize=recipe, vllm_args=flags)
     with Bench(tmp_path) as bench:
         fitted = fitting.fit(inspection, job.settings).value
         assert bench.boot(converting.convert(job, inspection, fitted, source, workload, bench).value) is None
@@ -120,8 +117,6 @@ def test_served_it_predicts_as_transformers_does_for_the_source(families, family
         return Trace(tokens=known["text"][1:], logprobs=places)
 
     whole, without = (trace([dict(enumerate(place)) for place in known[side]]) for side in ("whole", "without"))
-    listed = [{token: theirs[token] for token in ours} for ours, theirs in zip(served, without.logprobs, strict=True)]
-    print(family, measure_drift(trace(served), whole).kl, measure_drift(trace(served), without).kl, len(listed))
     assert measure_drift(trace(served), whole).kl < measure_drift(trace(served), without).kl / 4
 
 

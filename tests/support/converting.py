@@ -41,6 +41,13 @@ def order_for(folder, name):
     return converter.Order(source, str(folder), recipe, recipe.ignoring(source.tensors, 2), data)
 
 
+def stored_bytes(checkpoint, name):
+    tensor, shard = checkpoint.tensors[name], next(shard for shard in checkpoint.shards if name in shard.tensors)
+    with (checkpoint.folder / shard.name).open("rb") as file:
+        file.seek(tensor.start)
+        return file.read(tensor.size_bytes)
+
+
 @contextmanager
 def resident_converter():
     env = child_environment({"PYTHONPATH": str(ROOT / "quant"), "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"})

@@ -127,7 +127,11 @@ def load_recipe(name: str) -> Recipe:
         raise InputError(f"There is no recipe {stem!r}.", suggest(stem, [*known, "auto", "none"]))
     written = read_yaml(path)
     try:
-        document = {key: value for key, value in written.items() if key != BUDGET}
+        document = {  # llm-compressor passes over, in silence, a stage or a group that lacks its suffix.
+            _named(stage, "stage"): {_named(group, "modifiers"): each for group, each in groups.items()}
+            for stage, groups in written.items()
+            if stage != BUDGET
+        }
         extra = _percent(budget if at else written.get(BUDGET, 0), name if at else f"{path}: {BUDGET}")
         recipe = Recipe(f"{path.stem}@{extra:g}" if at else path.stem, document, extra)
         patterns = [pattern for group in recipe.groups for pattern in (*group.targets, *group.ignore)]
@@ -143,6 +147,10 @@ def load_recipe(name: str) -> Recipe:
     if extra and not (named and recipe.kind == "nvfp4" and [group.targets for group in recipe.groups] == [("Linear",)]):
         raise InputError(f"{name}: a budget of bytes needs a recipe with one NVFP4 scheme, for the target Linear.")
     return recipe
+
+
+def _named(key: str, suffix: str) -> str:
+    return key if key.endswith(f"_{suffix}") else f"{key}_{suffix}"
 
 
 def _percent(written: object, where: str) -> float:

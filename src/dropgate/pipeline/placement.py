@@ -149,7 +149,11 @@ def launch_of(
         placed = place_candidate(candidate, checkpoint, machine, settings, asked | smaller) or placed
     added = placed.setup.flags.without(*candidate.flags.given)
     # vLLM checks that every weight was loaded only for unquantised models, unless it is asked to.
-    if placed.setup.model.stored and placed.setup.release.number >= (0, 32):
+    # It would miss the input scales of weights-only NVFP4 experts, which it makes room for and never reads.
+    experts = [name for name in checkpoint.tensors if ".experts." in name]
+    weights_only = any(name.endswith(("weight_global_scale", "weight_scale_2")) for name in experts)
+    weights_only &= not rounds_activations(experts)
+    if placed.setup.model.stored and placed.setup.release.number >= (0, 32) and not weights_only:
         added |= Flags.of(model_loader_extra_config='{"enable_weights_track": true}')
     loaded = placed.answer is not None and placed.answer.loaded
     return Launch(candidate, checkpoint, machine, added, placed.plan, companions=companions, dry_loaded=loaded)
