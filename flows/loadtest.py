@@ -10,10 +10,12 @@ from dropgate.engine.bench import Bench
 from dropgate.engine.lease import check_window
 from dropgate.errors import InfrastructureError
 from dropgate.fleet.dispatch import movable
+from dropgate.fleet.liveness import worker_tags
 from dropgate.loadtest.benchmark import check_host, drive, find_target
 from dropgate.loadtest.figures import LoadTest
 from dropgate.loadtest.report import publish
 from dropgate.pipeline.settings import load_settings
+from dropgate.registry.live import in_sight_meanwhile
 from dropgate.registry.store import Registry
 
 
@@ -27,7 +29,8 @@ def loadtest(
     registry = Registry(settings.site)
     check_host(settings)
     with tempfile.TemporaryDirectory() as scratch:
-        with Bench(Path(scratch)) as bench:
+        tags = {"kind": "loadtest", "slot": slot, "model": slot, **worker_tags()}
+        with Bench(Path(scratch)) as bench, in_sight_meanwhile(registry, f"loadtest {slot}", tags):
             try:
                 target = find_target(settings, url, registry, bench)
                 measured = drive(

@@ -15,7 +15,7 @@ def promote(run_id: str, accept: str | None = None, by: str | None = None) -> Ou
     """Promotes a run that passed, or with a reason in `accept` one that was inconclusive."""
     site = load_site()
     registry = Registry(site)
-    outcome = approvable(registry, run_id, accept)
+    outcome = approvable(registry, registry.listing.find(run_id), accept)
     if not on_current_terms(outcome, site):
         why = "It was not judged on the slot's whole suite and policy as they are now."
         return triage_again(outcome, site, by, why)

@@ -4,10 +4,11 @@ from typing import Any
 
 from prefect import flow
 
-from dropgate import progress
+from dropgate import cancelling, progress
 from dropgate.config.site import load_site
 from dropgate.errors import DropgateError
 from dropgate.fleet.dispatch import movable
+from dropgate.fleet.liveness import worker_tags
 from dropgate.fleet.orchestrator import load_flow
 from dropgate.outcome.run import Outcome, UnjudgedError
 from dropgate.outcome.sweep import Result, SweepOutcome, Variant
@@ -19,6 +20,7 @@ from dropgate.pipeline.sweeping import (
     recommend,
     sweep_key,
 )
+from dropgate.registry.live import in_sight
 from dropgate.registry.store import Registry
 
 
@@ -43,11 +45,15 @@ def sweep(
     def judge(variant: Variant, **options: Any) -> Result:
         return earlier_result(registry, variant) or _try(variant, parent, **options)
 
-    results = recommend(searched(variants, judge, hours) if hours else [judge(variant) for variant in variants])
-    if not (registry.runs.is_closed(parent) and all(result.skipped or result.run_id is None for result in results)):
-        pairs = zip(variants, results, strict=True)
-        results = [_promote(v, r, parent) if v.promotes and r.recommended else r for v, r in pairs]
-        publish(registry, parent, results)
+    named = ", ".join(dict.fromkeys(variant.model for variant in variants))[:1000]
+    closed = registry.runs.is_closed(parent)
+
+    with in_sight(registry, parent, {"kind": "sweep", "model": named, **worker_tags()}):
+        results = recommend(searched(variants, judge, hours) if hours else [judge(variant) for variant in variants])
+        if not (closed and all(result.skipped or result.run_id is None for result in results)):
+            pairs = zip(variants, results, strict=True)
+            results = [_promote(v, r, parent) if v.promotes and r.recommended else r for v, r in pairs]
+            publish(registry, parent, results)
     return SweepOutcome(results=tuple(results), run_id=parent, url=url)
 
 
@@ -59,6 +65,7 @@ def _try(variant: Variant, parent: str, *, promote: bool = False, **options: obj
         outcome = load_flow("triage")(variant.model, variant.slot, promote=promote, here=True, **options)
     except DropgateError as error:
         outcome = error.outcome if isinstance(error, UnjudgedError) else error
+    cancelling.check()  # Of the whole sweep.
     # Anything else is bad input, or was put off to the host's next window.
     return Result.of(variant, outcome if isinstance(outcome, Outcome) else str(outcome))
 

@@ -11,6 +11,7 @@ from dropgate.config.site import Site, load_site
 from dropgate.errors import InputError
 from dropgate.fleet.deployments import find_deployment
 from dropgate.fleet.dispatch import is_over, movable, submit
+from dropgate.fleet.liveness import was_withdrawn
 from dropgate.fleet.orchestrator import load_flow
 from dropgate.operations.watch import MOST_TRIES, WatchOutcome, poll
 from dropgate.outcome.run import UnjudgedError
@@ -33,7 +34,12 @@ def watch() -> WatchOutcome:
 def _triage(site: Site, parameters: dict[str, object], key: str) -> bool:
     if deployment := find_deployment("triage", site):
         # A key gives the same run each time, so only the first try that is not over yet is ever new.
-        return not all(is_over(submit(deployment, parameters, key=f"{key}-{number}")) for number in range(MOST_TRIES))
+        for number in range(MOST_TRIES):
+            if was_withdrawn(run := submit(deployment, parameters, key=f"{key}-{number}")):
+                break
+            if not is_over(run):
+                return True
+        return False
     with suppress(UnjudgedError):  # It is on the record, and the next poll tries again.
         load_flow("triage")(**parameters)
     return True

@@ -1,5 +1,6 @@
 """A lost worker, production's window and racing promotions. Each test goes on from the one before."""
 
+import json
 import os
 import signal
 import time
@@ -10,7 +11,7 @@ from datetime import UTC, datetime, timedelta
 import psutil
 import pytest
 
-from tests.support.command import all_gone, descendants, wait_for
+from tests.support.command import all_gone, descendants, run_json, wait_for
 from tests.support.fleet import Fleet, fetched, postgres
 from tests.support.scripted import on_fake_engine, slow_to_boot
 
@@ -90,6 +91,41 @@ def test_of_two_promotions_that_race_the_second_is_judged_again(fleet):
     assert [(each["version"], each["incumbent_version"]) for each in (first, second)] == [(3, 2), (4, 3)]
     assert second["run_id"] not in [each["run_id"] for each in waiting]
     assert fleet.incumbent().run_id == second["run_id"]
+
+
+def test_runs_on_workers_are_seen_followed_and_cancelled_from_another_host(fleet):
+    def status():
+        return fleet.command("status", host="prod")
+
+    models = [f"acme/stuck-{number}" for number in range(3)]
+    for seed, model in enumerate(models, start=10):
+        fleet.hub.publish(model, slow_to_boot(fleet.folder / str(seed), seed, seconds=3000).folder)
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda model: fleet.command("triage", model, "--detach"), models))
+    # The tests' hosts share one card, so one boots, one waits for that, and one waits for a worker.
+    seen = wait_for(
+        lambda: (now := status()) and len(now["queued"]) == 2 and now["running"][0]["stage"] == "boot" and now
+    )
+    (booting,), (for_card, for_worker) = seen["running"], seen["queued"]
+    assert ("holds the card" in for_card["why"], for_worker["why"]) == (True, "It waits for its turn on one or two.")
+    assert "--served-model-name" in wait_for(
+        lambda: fleet.command("logs", booting["run_id"][:8], host="prod")["logs"].get("engine.log")
+    )
+    assert "sandbox" in fleet.command("cancel", booting["run_id"], code=2, host="lent")["error"]
+    for each in (for_worker, for_card, booting):
+        assert fleet.command("cancel", each["run_id"][:8], host="prod")["stopped"]
+    wait_for(
+        lambda: sorted(run["state_type"] for run in fleet.flow_runs("triage")[-3:]) == ["CANCELLED", "FAILED", "FAILED"]
+    )
+    assert (worker_with_an_engine(), fleet.incumbent().version) == (None, "4")
+    assert [(seen := status())[name] for name in ("running", "queued", "findings")] == [[]] * 3
+
+    edited = json.loads((fleet.folder / "site.yaml").read_text()) | {"sweep": {"search": True}}
+    (fleet.folder / "edited.yaml").write_text(json.dumps(edited))
+    (finding,) = run_json("status", code=0, env=fleet.on("prod") | {"DROPGATE_SITE": fleet.folder / "edited.yaml"})[
+        "findings"
+    ]
+    assert finding["message"].startswith("The site file of prod differs from the fleet's in sweep,")
 
 
 @pytest.mark.long

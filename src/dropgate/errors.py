@@ -42,6 +42,10 @@ class OverBudgetError(DropgateError):
     """The slot's hours of card are spent. The verdict is `inconclusive`, and the run can be resumed."""
 
 
+class CancelledError(DropgateError):
+    """A person stopped the run. The verdict is `error`, and nothing tries it again."""
+
+
 class InfrastructureError(DropgateError):
     """Our side broke. The verdict is `error`, which says nothing about the model."""
 

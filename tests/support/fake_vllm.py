@@ -94,6 +94,8 @@ def serve(folder, port, name):
         settings = json.loads((folder / "generation_config.json").read_text())
         engine = Engine(folder, settings)
     print("known good" if known_good else f"model {folder}", *sys.argv, flush=True)
+    if "nvfp4" in (Path(folder) / "config.json").read_text():
+        print("Using CpuNvFp4LinearKernel for NVFP4 GEMM", flush=True)
     if error := os.environ.get("BOOT_ERROR") or settings.get("boot_error"):
         sys.exit(error)
 

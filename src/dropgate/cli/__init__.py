@@ -3,12 +3,15 @@
 import gc
 import os
 from collections.abc import Callable
+from typing import Annotated
 
 import typer
 
+from dropgate.build import build
 from dropgate.cli import (
     check,
     compare,
+    daily,
     diagnose,
     doctor,
     evaluate,
@@ -40,6 +43,9 @@ COMMANDS: dict[str, dict[Callable[..., None], str]] = {
     },
     "Review": {
         records.status: "--recent 50",
+        daily.runs: "--slot chat --verdict fail --since 7d",
+        daily.logs: "latest --follow",
+        daily.cancel: "3f2a --reason 'the wrong revision'",
         records.ui: "--port 5001 --no-browser",
         records.report: "RUN -o report.html",
         diagnose.diagnose: "engine.log",
@@ -48,6 +54,7 @@ COMMANDS: dict[str, dict[Callable[..., None], str]] = {
     "Production": {
         triage.adopt: "org/name --slot chat --vllm-arg=--max-model-len=32k",
         production.promote: "RUN --accept 'the lost items are mislabelled'",
+        daily.reject: "RUN --reason 'its licence does not suit us'",
         production.rollback: "chat --reason 'tool calls time out'",
         production.serve: "chat --port 8000",
         sweep.export: "RUN ./Llama-3.3-70B-NVFP4 --repo acme/Llama-3.3-70B-NVFP4",
@@ -71,6 +78,21 @@ for heading, commands in COMMANDS.items():
             epilog=f"Example: dropgate {function.__name__} {example}",
             context_settings=planning.TAKES_VLLM_FLAGS if function in (planning.fit, planning.size) else None,
         )(function)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"dropgate {build()}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

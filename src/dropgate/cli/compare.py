@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from dropgate.cli.options import AsJson, Verbose
+from dropgate.cli.records import write_page
 from dropgate.cli.terminal import command, plain
 from dropgate.cli.views import findings_view, tasks_view, verdict_line
 from dropgate.errors import InputError
@@ -16,7 +17,7 @@ from dropgate.findings import Verdict, some, worst_first
 if TYPE_CHECKING:
     from dropgate.evaluation.samples import Side
 
-SIDE = "An MLflow run id, or a file or folder from lm_eval --log_samples."
+SIDE = "A run (its id, the beginning of that, or latest), or a file or folder from lm_eval --log_samples."
 
 
 class Policy(StrEnum):
@@ -40,6 +41,9 @@ def compare(
     seed: Annotated[int, typer.Option(help="Of the order in which --stop-early reads them.")] = 0,
     as_json: AsJson = False,
     verbose: Verbose = False,
+    report: Annotated[
+        Path | None, typer.Option("--report", "--output", "-o", help="Of two runs, write the report to this file.")
+    ] = None,
 ) -> None:
     """Hold a candidate's results against a baseline's, item by item."""
     with command(as_json=as_json, verbose=verbose) as terminal:
@@ -49,9 +53,12 @@ def compare(
             raise InputError(f"--margin {margin} is not a number of points above 0, such as 2.")
         if Path(baseline).exists() != Path(candidate).exists() and any(map(_is_run, (baseline, candidate))):
             raise InputError("One side is a run and the other a file.", "Compare two runs, or two sets of samples.")
+        if report and any(Path(side).exists() for side in (baseline, candidate)):
+            raise InputError("--report is for two runs; sample files lack what it shows.")
+        baseline, candidate = (side if Path(side).exists() else _run_id(side) for side in (baseline, candidate))
+        sides = _side(baseline, metric, filter_name), _side(candidate, metric, filter_name)
         result = compare_sides(
-            _side(baseline, metric, filter_name),
-            _side(candidate, metric, filter_name),
+            *sides,
             margin=float(margin.rstrip("%")) if margin else None,
             strictness=policy.value,
             stop_early=stop_early,
@@ -65,11 +72,25 @@ def compare(
         passed = result.verdict is Verdict.PASS
         reason = "Every task is within its margin." if passed else worst_first(result.findings)[0].message
         shown += [*findings_view(result.findings), verdict_line(result.verdict, reason)]
-        terminal.answer(result.model_dump(mode="json"), *shown, code=result.verdict.exit_code)
+        data = result.model_dump(mode="json")
+        if report:
+            from dropgate.operations.compare_report import comparison_page
+
+            data["report"] = str(write_page(report, comparison_page(baseline, candidate, *sides, result)).absolute())
+            shown.append(plain(f"The report is {report}"))
+        terminal.answer(data, *shown, code=result.verdict.exit_code)
 
 
 def _is_run(name: str) -> bool:
-    return re.fullmatch(r"[0-9a-f]{32}", name) is not None
+    return re.fullmatch(r"[0-9a-fA-F]{1,32}|latest", name) is not None and not Path(name).exists()
+
+
+def _run_id(name: str) -> str:
+    if not _is_run(name):
+        raise InputError(f"{name} is neither a file, a folder nor a run id.", "`dropgate runs` lists runs.")
+    from dropgate.registry.store import Registry
+
+    return Registry().listing.find(name)
 
 
 def _side(name: str, metric: str | None, filter_name: str | None) -> dict[str, "Side"]:
@@ -78,8 +99,6 @@ def _side(name: str, metric: str | None, filter_name: str | None) -> dict[str, "
 
     if Path(name).exists():
         return read_samples(Path(name), metric, filter_name)
-    if not _is_run(name):
-        raise InputError(f"{name} is neither a file, a folder nor a run id.", "`dropgate status` lists runs.")
     if metric or filter_name:
         raise InputError("A run keeps the metric and filter of its suite.", "Leave out --metric and --filter.")
     from dropgate.registry.store import Registry

@@ -52,8 +52,13 @@ def deploy(as_json: AsJson = False, verbose: Verbose = False) -> None:
     with command(as_json=as_json, verbose=verbose) as terminal:
         from dropgate.config.site import load_site
         from dropgate.fleet import deploying
+        from dropgate.registry.hosts import tell
+        from dropgate.registry.location import is_shared
+        from dropgate.registry.store import Registry
 
-        deployed = deploying.deploy(load_site())
+        deployed = deploying.deploy(site := load_site())
+        if is_shared():
+            tell(Registry(site), site, deploying=True)
         listing = table(("flow", "queue", "schedule"), [(d.flow, d.queue, ", ".join(d.schedules)) for d in deployed])
         data = {"deployments": [each.model_dump() for each in deployed]}
         terminal.answer(data, listing, plain("\nNext: run `dropgate worker` on each host."))

@@ -11,6 +11,6 @@ Base = Annotated[bool, typer.Option("--base", help="Judge it as a base model, ev
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show the libraries' logs and any traceback.")]
 Slot = Annotated[str, typer.Argument(help="A slot of the site; with no site file, default.")]
-RunId = Annotated[str, typer.Argument(help="An MLflow run id, as `dropgate status` lists them.")]
+RunId = Annotated[str, typer.Argument(help="A run's id, enough of its beginning, or latest.")]
 Here = Annotated[bool, typer.Option("--here", help="In a fleet, run it on this machine and not on a worker.")]
 Detach = Annotated[bool, typer.Option("--detach", help="In a fleet, queue it and do not wait.")]

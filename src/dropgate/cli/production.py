@@ -32,7 +32,8 @@ def promote(
         from dropgate.registry.store import Registry
 
         site = load_site()
-        approvable(Registry(site), run, accept)  # Refused here, before Prefect is started.
+        run = (registry := Registry(site)).listing.find(run)
+        approvable(registry, run, accept)  # Refused here, before Prefect is started.
         parameters = {"run_id": run, "accept": accept, "by": site.this_user()}
         outcome = Outcome.model_validate(start_flow(site, "promote", Outcome, parameters, here=True, detach=False))
         shown = [plain(outcome.next_step)] if outcome.run_id == run else outcome_view(outcome)

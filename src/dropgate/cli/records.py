@@ -13,9 +13,8 @@ import typer
 
 from dropgate import paths
 from dropgate.cli.options import AsJson, RunId, Verbose
+from dropgate.cli.status_view import activity_view, runs_view, slots_view
 from dropgate.cli.terminal import command, plain
-from dropgate.cli.views import table
-from dropgate.config.window import show_moment
 from dropgate.errors import InfrastructureError, InputError
 from dropgate.processes import Child
 from dropgate.registry.location import UI_PORT, has_own_server, tracking_uri, ui_address
@@ -29,38 +28,27 @@ def status(
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:
-    """List the slots, what each has in production, and the latest verdicts."""
+    """Show each slot's version, what is running, queued or waiting for approval, and the latest verdicts."""
     with command(as_json=as_json, verbose=verbose) as terminal:
         from dropgate.config.site import load_site
-        from dropgate.registry.outbox import deliver_abandoned
+        from dropgate.operations.activity import activity, bring_up_to_date
         from dropgate.registry.store import Registry
         from dropgate.serving.presence import with_true_states
 
         site = load_site()
-        registry = Registry(site)
-        deliver_abandoned(registry)
+        bring_up_to_date(registry := Registry(site))
         slots = {name: registry.history.of(name) for name in dict.fromkeys([*site.slots, *registry.models.slots()])}
         for name, history in slots.items():
             held = history.incumbent and with_true_states(history.incumbent, name, site.this_host()[0])
             slots[name] = replace(history, incumbent=held)
-        runs = registry.runs.recent(recent)
+        now, runs = activity(registry), registry.runs.recent(recent)
         data = {
             "slots": [{"name": name, **_slot_fields(history)} for name, history in slots.items()],
+            **now.model_dump(mode="json"),
             "recent": [run.model_dump() for run in runs],
         }
-        slot_rows = [(name, *_slot_cells(history)) for name, history in slots.items()]
-        run_rows = [
-            (time.strftime("%b %d %H:%M", time.localtime(r.started_s)), r.slot, r.name, r.verdict, r.stage, r.run_id)
-            for r in runs
-        ]
-        verdicts = table(("when", "slot", "what", "verdict", "stage", "run"), run_rows)
-        first = plain("No verdicts yet. Start with: dropgate triage MODEL")
-        terminal.answer(
-            data,
-            table(("slot", "version", "production", "engine", "since", "serving"), slot_rows),
-            "",
-            verdicts if runs else first,
-        )
+        verdicts = runs_view(runs) if runs else plain("No verdicts yet. Start with: dropgate triage MODEL")
+        terminal.answer(data, slots_view(slots), *activity_view(now), "", verdicts)
 
 
 def report(
@@ -74,29 +62,37 @@ def report(
         from dropgate.registry.report import render
         from dropgate.registry.store import Registry
 
-        registry = Registry()
-        page, path = (
-            render(registry.runs.outcome(run), registry.runs.flips(run)),
-            output or Path(f"report-{run[:8]}.html"),
-        )
-        try:
-            path.write_text(page, encoding="utf-8")
-        except OSError as error:
-            raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+        run = (registry := Registry()).listing.find(run)
+        outcome = registry.runs.outcome(run)
+        registry.states.refresh(outcome.slot)
+        page = render(outcome, registry.runs.flips(run), registry.listing.get(run).standing)
+        path = write_page(output or Path(f"report-{run[:8]}.html"), page)
         terminal.answer({"path": str(path.absolute())}, plain(path))
+
+
+def write_page(path: Path, page: str) -> Path:
+    try:
+        path.write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+    return path
 
 
 def ui(
     port: Annotated[int, typer.Option(min=1, max=65535, help="On loopback.")] = UI_PORT,
     browser: Annotated[bool, typer.Option(help="Open it in a browser.")] = True,
     verbose: Verbose = False,
+    waiting: Annotated[bool, typer.Option("--waiting", help="Open it on what waits for a decision.")] = False,
 ) -> None:
     """Open the MLflow UI on this home's verdicts."""
     with command(verbose=verbose) as terminal:
+        from dropgate.operations.activity import bring_up_to_date
+        from dropgate.registry.presentation import LEADERBOARD, WAITING
         from dropgate.registry.store import Registry
 
         # Before the server starts, since it and a triage must not create the database at once.
-        address = ui_address(port) + Registry().runs.table()
+        bring_up_to_date(registry := Registry())
+        address = ui_address(port) + registry.runs.table(WAITING if waiting else LEADERBOARD)
         if has_own_server():
             _open(address, browser)
             terminal.answer({}, plain(address))
@@ -121,15 +117,6 @@ def ui(
 def _slot_fields(history: "History") -> dict[str, object]:
     held, lost = history.incumbent, history.lost()
     return {"production": held and held.model_dump(), "lost": lost and lost.model_dump(include={"version", "model"})}
-
-
-def _slot_cells(history: "History") -> tuple[object, ...]:
-    if (version := history.incumbent) is None:
-        lost = history.lost()
-        return "", f"none: version {lost.version} ({lost.model}) was taken out in MLflow" if lost else "empty"
-    since = "".join(f"{show_moment(move.at_s)}, by {move.by}" for move in version.moves[-1:])
-    serving = "; ".join(f"{host}: {state}" for host, state in version.serving.items())
-    return version.version, version.model, version.engine, since, serving
 
 
 def _listening(port: int) -> bool:

@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-import time
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -17,7 +16,7 @@ from rich.text import Text
 from dropgate import progress
 from dropgate.errors import DropgateError, InputError
 from dropgate.findings import Verdict, as_plain_text, redact
-from dropgate.values import GIB
+from dropgate.progress import duration
 
 PLAIN_UPDATE_S = 20
 """How often progress is written where there is no terminal to redraw."""
@@ -26,12 +25,6 @@ PLAIN_UPDATE_S = 20
 def plain(text: object, style: str = "") -> Text:
     """With no markup."""
     return Text(as_plain_text(text), style=style)
-
-
-def duration(seconds: float) -> str:
-    if seconds < 90:
-        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
 class Terminal:
@@ -54,6 +47,11 @@ class Terminal:
         verdict = {"verdict": Verdict.ERROR} if code == Verdict.ERROR.exit_code else {}
         self.answer({"error": redact(message), "fix": fix, **verdict}, code=code)
 
+    def write(self, text: str) -> None:
+        """Part of the answer, ahead of the rest."""
+        if not self._as_json:
+            self._out.out(as_plain_text(text), highlight=False)
+
     def say(self, text: str) -> None:
         self._err.print(plain(f"  {text}", "dim"), soft_wrap=True)
 
@@ -69,19 +67,14 @@ class Terminal:
     @contextmanager
     def bar(self, label: str, total: int, unit: progress.Unit) -> Iterator[progress.Advance]:
         self._show(label)
-        began = written = time.monotonic()
-        done = 0
+        step = progress.Step(label, total, unit)
 
         def advance(amount: int) -> None:
-            nonlocal done, written
-            done, now = done + amount, time.monotonic()
-            count = f"{done / GIB:.1f} of {total / GIB:.1f} GiB" if unit == "bytes" else f"{done:,} of {total:,} {unit}"
-            left = f", about {duration((now - began) * max(total - done, 0) / done)} left" if done > total / 20 else ""
+            step.done += amount
             for task in self._live.task_ids:
-                self._live.update(task, completed=done, total=total, description=f"{label} {count}{left}")
-            if not self._err.is_terminal and now - written > PLAIN_UPDATE_S:
-                written = now
-                self.say(f"{label} {count}{left}")
+                self._live.update(task, completed=step.done, total=total, description=str(step))
+            if not self._err.is_terminal and step.is_due(PLAIN_UPDATE_S):
+                self.say(str(step))
 
         yield advance
 

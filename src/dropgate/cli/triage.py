@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from dropgate.pipeline.job import Job
 
 Quantize = Annotated[
-    str | None, typer.Option(help="Convert it first: nvfp4, nvfp4-gptq, nvfp4a16, fp8; auto, only to fit; or none.")
+    str | None, typer.Option(help="Convert it first: nvfp4-mixed, nvfp4, nvfp4a16, fp8...; auto, only to fit; or none.")
 ]
 
 

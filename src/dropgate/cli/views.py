@@ -7,8 +7,9 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from dropgate.cli.terminal import duration, plain
+from dropgate.cli.terminal import plain
 from dropgate.findings import Finding, worst_first
+from dropgate.progress import duration
 from dropgate.registry.location import has_own_server
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 COLOURS = {"pass": "green", "fail": "red", "inconclusive": "yellow", "error": "magenta"}
 COLOURS |= {"block": "red", "hold": "yellow", "warn": "yellow", "note": "dim"}
+COLOURS |= {"waiting": "bold yellow", "in production": "bold green", "running": "cyan", "ended": "dim"}
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:

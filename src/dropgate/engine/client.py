@@ -15,7 +15,7 @@ import aiohttp
 from pydantic import AfterValidator
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, stop_after_attempt
 
-from dropgate import stopping
+from dropgate import cancelling, stopping
 from dropgate.errors import EngineHungError, EngineLostError, RequestRefusedError
 from dropgate.values import Frozen
 
@@ -98,7 +98,7 @@ class Client:
             async with self:
                 task = asyncio.ensure_future(work(self))
                 try:
-                    while not (task.done() or stopping.asked()):
+                    while not (task.done() or stopping.asked() or cancelling.reason()):
                         await asyncio.wait([task], timeout=0.25)
                 finally:
                     task.cancel()
@@ -109,6 +109,7 @@ class Client:
             return asyncio.run(watched())
         finally:
             stopping.check()
+            cancelling.check()
 
     async def tokenize(self, text: str, *, special: bool) -> list[int]:
         return list((await self._post("/tokenize", {"prompt": text, "add_special_tokens": special}))["tokens"])

@@ -50,8 +50,8 @@ def lease(machine: Machine, free_share: float) -> Iterator[float | None]:
             try:
                 lock.acquire(blocking=False)
             except Timeout:
-                progress.say("Another run holds the card; waiting for it.")
-                lock.acquire()
+                with progress.waiting("Another run holds the card; waiting for it."):
+                    lock.acquire()
             held.callback(lock.release)
         closes_s = check_window(machine)
         if _in_use(machine, free_share):
@@ -85,13 +85,14 @@ def _in_use(machine: Machine, free_share: float) -> bool:
 
 def _wait_until_free(machine: Machine, free_share: float) -> None:
     deadline = time.monotonic() + FREEING_S if machine.host.free else math.inf
-    if _in_use(machine, free_share):
-        progress.say("Something else is using the card; waiting until it is free.")
-    while _in_use(machine, free_share):
-        if time.monotonic() > deadline:  # What was stopped must not stay stopped for nothing.
-            raise InfrastructureError(f"The cards of {machine.name} are still in use after its free command.")
-        time.sleep(POLL_S)
-        check_window(machine)
+    if not _in_use(machine, free_share):
+        return
+    with progress.waiting("Something else is using the card; waiting until it is free."):
+        while _in_use(machine, free_share):
+            if time.monotonic() > deadline:  # What was stopped must not stay stopped for nothing.
+                raise InfrastructureError(f"The cards of {machine.name} are still in use after its free command.")
+            time.sleep(POLL_S)
+            check_window(machine)
 
 
 @contextmanager

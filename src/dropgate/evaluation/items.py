@@ -27,6 +27,8 @@ class ItemResult(Frozen):
     baseline: float | None = None
     prompt: str
     """Its end, where the question is."""
+    asked: str = ""
+    """The question, where `prompt` holds more than that or less."""
     target: str
     replies: dict[str, Reply]
     slices: dict[str, str] = Field(default_factory=dict)

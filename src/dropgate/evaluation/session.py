@@ -9,6 +9,7 @@ from dropgate.engine.client import Client
 from dropgate.engine.log import BootFigures
 from dropgate.engine.server import Launch
 from dropgate.evaluation import runner
+from dropgate.evaluation.flips import question_of
 from dropgate.evaluation.items import PROMPT_TAIL, ItemResult
 from dropgate.evaluation.runner import Tally
 from dropgate.evaluation.sender import Sender
@@ -58,6 +59,7 @@ def item_results(tally: Tally, baseline: Mapping[str, Sequence[Score]] | None = 
             score=tally.scores[name, index],
             baseline=baseline[name][index].value if baseline and name in baseline else None,
             prompt=item.requests[0].prompt[-PROMPT_TAIL:],
+            asked="" if (asked := question_of(item.requests[0])) == item.requests[0].prompt[-PROMPT_TAIL:] else asked,
             target=item.target[:PROMPT_TAIL],
             replies={request.key: tally.replies[request.key] for request in item.requests},
             slices=dict(item.slices),

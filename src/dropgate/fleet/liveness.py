@@ -6,19 +6,22 @@ Prefect's own automations cannot do this: they count no starts, and take the ser
 import os
 import time
 from collections import Counter
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import NoReturn
 from uuid import UUID
 
+import httpx
 from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas import filters
 from prefect.client.schemas.objects import FlowRun, State, StateType
 from prefect.client.schemas.sorting import FlowRunSort
-from prefect.states import Failed, Scheduled
+from prefect.states import Cancelled, Failed, Scheduled
 
-from dropgate import progress
+from dropgate import cancelling, progress
 from dropgate.config.queues import POOL
+from dropgate.fleet.orchestrator import WORKERS_RUN
 
 HEARTBEAT_S = 15
 LOOK_S = 10
@@ -39,10 +42,36 @@ def beat(run: UUID) -> NoReturn:
                 if losses_before not in (None, losses):
                     os._exit(0)  # Any other status would have its worker mark the new start as crashed.
                 losses_before = losses
+                if (why := _withdrawal(client, run)) and not cancelling.cancel_all(why):
+                    os._exit(0)
                 client.update_flow_run_labels(run, {BEAT: time.time()})
         except Exception as error:
             progress.log.debug("no heartbeat: %r", error)
         time.sleep(HEARTBEAT_S)
+
+
+def worker_tags() -> dict[str, str]:
+    """For MLflow, so that `status` can tell which of the workers' flow runs have begun."""
+    return {"flow_run_id": os.environ[WORKERS_RUN]} if WORKERS_RUN in os.environ else {}
+
+
+def withdrawn() -> str:
+    """Why this worker's flow run was cancelled in Prefect, if it was."""
+    with suppress(httpx.HTTPError):
+        if WORKERS_RUN in os.environ:
+            with get_client(BRIEFLY, sync_client=True) as client:
+                return _withdrawal(client, UUID(os.environ[WORKERS_RUN]))
+    return ""
+
+
+def was_withdrawn(run: UUID) -> bool:
+    with get_client(BRIEFLY, sync_client=True) as client:
+        return bool(_withdrawal(client, run))
+
+
+def _withdrawal(client: SyncPrefectClient, run: UUID) -> str:
+    states = (state for state in client.read_flow_run_states(run) if state.is_cancelled())
+    return next((state.message or "It was cancelled in Prefect." for state in states), "")
 
 
 def requeue_silent_runs() -> NoReturn:
@@ -75,8 +104,11 @@ def _unfinished(client: SyncPrefectClient) -> list[FlowRun]:
 
 
 def _give_up_or_requeue(client: SyncPrefectClient, run: FlowRun) -> None:
-    if _losses(client, run.id) + 1 < MOST_STARTS:
-        state: State[None] = Scheduled(name=REQUEUED, message="Its worker fell silent.")
+    state: State[None]
+    if why := _withdrawal(client, run.id):
+        state = Cancelled(message=why)
+    elif _losses(client, run.id) + 1 < MOST_STARTS:
+        state = Scheduled(name=REQUEUED, message="Its worker fell silent.")
     else:
         state = Failed(name=ABANDONED, message=f"The run was lost {MOST_STARTS} times, and is not tried again.")
     if client.read_flow_run(run.id).state_id == run.state_id:  # Or another worker has seen to it.

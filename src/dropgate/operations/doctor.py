@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from huggingface_hub import constants
@@ -51,9 +52,12 @@ def _disks(_: Site) -> Iterator[Finding]:
 
 def _mlflow(site: Site) -> Iterator[Finding]:
     if os.environ.get("MLFLOW_TRACKING_URI"):
+        from dropgate.registry.hosts import compare_hosts
         from dropgate.registry.store import Registry
 
         Registry(site).models.slots()
+        with suppress(DropgateError):  # An account that may only read.
+            yield from compare_hosts(Registry(site), site)
     if site.is_fleet and not all(map(os.environ.get, ("MLFLOW_TRACKING_URI", "PREFECT_API_URL"))):
         fix = "Set MLFLOW_TRACKING_URI and PREFECT_API_URL on every host."
         yield warn("not-joined", "The site has several hosts, and this one keeps its runs to itself.", fix)

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from dropgate import progress, stopping
+from dropgate import cancelling, progress, stopping
 from dropgate.config.site import Site, Slot, site_path
 from dropgate.engine.candidate import Sampling
 from dropgate.engine.client import Client, Json
 from dropgate.engine.remote import Remote
-from dropgate.errors import DropgateError, InputError, RequestRefusedError
+from dropgate.errors import CancelledError, DropgateError, InputError, RequestRefusedError
 from dropgate.evaluation import items, runner
 from dropgate.evaluation.runner import Tally
 from dropgate.evaluation.sender import RemoteSender
@@ -27,6 +27,7 @@ from dropgate.outcome.parts import Course, Scores, StageTime
 from dropgate.outcome.run import Outcome
 from dropgate.pipeline.chat_options import THINKING_TOKENS
 from dropgate.pipeline.fitting import DEFAULT_CONTEXT_TOKENS
+from dropgate.registry.live import LiveRun
 from dropgate.registry.outbox import Envelope, deliver_abandoned
 from dropgate.registry.store import Registry
 from dropgate.values import fingerprint
@@ -84,19 +85,25 @@ def evaluate(order: Order, site: Site) -> Outcome:
         stage="evaluate",
         started_s=time.time(),
     )
-    envelope = Envelope.new()
+    envelope, registry = Envelope.new(), Registry(site)
     try:
-        envelope.keep(_broken(outcome, block("interrupted", "The run was interrupted.", RESUME)))
-        try:
-            with stopping.watching():
-                outcome = _answered(outcome, order, _sampling(order, slot), workload, remote, envelope.folder)
-        except InputError:
-            envelope.discard()
-            raise
-        except DropgateError as error:
-            outcome = _broken(outcome, block("our-fault", error.message, f"{error.fix} {RESUME}".strip()))
+        with LiveRun(registry, envelope.folder, lambda: str(registry.runs.open(outcome).run_id)) as live:
+            live.settle()
+            outcome = outcome.having(registry.runs.delivery(live.run_id)) if live.run_id else outcome
+            envelope.keep(_broken(outcome, block("interrupted", "The run was interrupted.", RESUME)))
+            try:
+                with stopping.watching(), cancelling.interruptible():
+                    outcome = _answered(outcome, order, _sampling(order, slot), workload, remote, envelope.folder)
+            except InputError:
+                live.withdraw()
+                envelope.discard()
+                raise
+            except CancelledError as error:
+                outcome = _broken(outcome, block("cancelled", error.message, RESUME))
+            except DropgateError as error:
+                outcome = _broken(outcome, block("our-fault", error.message, f"{error.fix} {RESUME}".strip()))
         envelope.keep(outcome)
-        deliver_abandoned(registry := Registry(site))
+        deliver_abandoned(registry)
         outcome = envelope.deliver(registry)
         envelope.discard()
     finally:
@@ -133,13 +140,13 @@ def _answered(
         evidence.forget()
     tally = Tally(workload, Gate(workload.rules, seed=workload.seed), evidence.replies())
     stored, began = len(tally.scores), time.monotonic()
-    progress.listener.stage_began("evaluate")
+    progress.stage_began("evaluate")
     sender = RemoteSender(remote, sampling, workload.context_tokens, start.token if start else 0)
     remote.run(lambda _: runner.run(tally, sender.ask, evidence, order.concurrency))
     items.write_items(folder / items.FILE_NAME, item_results(tally))
     summary = f"{len(tally.scores):,} items" + f" ({stored:,} from stored replies)" * bool(stored)
     timing = StageTime(name="evaluate", seconds=round(time.monotonic() - began, 2), summary=summary)
-    progress.listener.stage_ended(timing.name, summary, timing.seconds, True)
+    progress.stage_ended(timing.name, summary, timing.seconds, True)
     more_thinking = {"fix": f"Pass --thinking-tokens, such as {max(2 * sampling.thinking_tokens, THINKING_TOKENS)}."}
     findings += [
         f.model_copy(update=more_thinking) if f.code == "cut-while-reasoning" else f for f in explain_gate(tally.gate)

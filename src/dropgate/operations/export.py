@@ -23,7 +23,7 @@ TERMS = re.compile(r"(licen[cs]e|notice|use_policy)[\w.-]*", re.IGNORECASE)
 
 def export_run(registry: Registry, run: str, folder: Path, repo: str | None = None) -> Outcome:
     """The folder appears whole, or not at all."""
-    outcome, folder = registry.runs.outcome(run), folder.resolve()
+    outcome, folder = registry.runs.outcome(run := registry.listing.find(run)), folder.resolve()
     if not (candidate := outcome.candidate) or not candidate.conversion:
         raise InputError(f"Run {run} converted nothing.", "Export a run of `triage --quantize` or of a sweep.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):

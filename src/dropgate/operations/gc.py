@@ -17,6 +17,7 @@ from dropgate.engine.candidate import Candidate
 from dropgate.errors import InfrastructureError
 from dropgate.fleet.lock import promotion_lock
 from dropgate.registry.outbox import any_run_is_live, deliver_abandoned
+from dropgate.registry.standing import State
 from dropgate.registry.store import Registry
 from dropgate.registry.version import Version
 from dropgate.registry.weights import copy_name
@@ -36,7 +37,7 @@ class Holding(Frozen):
     size_bytes: int
     used_s: float
     needed: bool = False
-    """A slot serves it, or could roll back to it."""
+    """A slot serves it, or could roll back to it, or it waits for approval."""
     freed: bool = False
 
 
@@ -44,6 +45,8 @@ def collect(registry: Registry, budget_bytes: int, *, dry_run: bool, keep: int =
     """Frees what was used longest ago until the rest is within the budget, or is all needed."""
     deliver_abandoned(registry)
     needed = {name for slot in registry.models.slots() for name in _needed(registry, slot, keep)}
+    for run in registry.listing.search(f"tags.state = '{State.WAITING}'"):
+        needed |= {*_files_of(waits)} if (waits := registry.runs.outcome(run.run_id).candidate) else set()
     holdings = sorted([*_on_this_host(), *_published(registry)], key=lambda holding: holding.used_s)
     if not dry_run and any_run_is_live():
         raise InfrastructureError("A triage is running, and may be using these files.", "Run gc when it has ended.")

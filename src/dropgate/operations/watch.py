@@ -93,11 +93,11 @@ def _handle(
         return "incomplete", "It lacks its config, tokenizer or some weights. Its next commit is looked at.", None
     parameters = {"model": str(source), "slot": slot, "wait": not watch.promote, "tags": {"checkpoint": key}}
     if not start(parameters, f"{key}-{slot}"):
-        return "abandoned", f"{MOST_TRIES} flow runs ended with no verdict; Prefect has their logs.", None
+        return "abandoned", f"It was cancelled, or {MOST_TRIES} flow runs ended with no verdict; see Prefect.", None
     return _verdict(registry, key, slot) or ("queued", "It has no verdict yet.", None)
 
 
 def _verdict(registry: Registry, key: str, slot: str) -> tuple[State, str, str] | None:
     runs = registry.runs.recent(MOST_TRIES, checkpoint=key, slot=slot)
-    judged = [run for run in runs if run.verdict != Verdict.ERROR] or runs[: len(runs) == MOST_TRIES]
+    judged = [run for run in runs if run.verdict != Verdict.ERROR or run.decision] or runs[: len(runs) == MOST_TRIES]
     return ("triaged", f"{judged[0].verdict}: {judged[0].reason}", judged[0].run_id) if judged else None

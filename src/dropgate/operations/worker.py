@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,10 +13,11 @@ from dropgate import paths, progress
 from dropgate.config.files import suggest
 from dropgate.config.queues import POOL, queues_of
 from dropgate.config.site import Site, load_site, site_path
-from dropgate.errors import InputError
+from dropgate.errors import DropgateError, InputError
 
 ERRANDS_AT_ONCE = 4
 SITE_CHECK_S = 5
+TELL_EVERY_S = 120
 
 
 async def _while_unchanged(name: str, queues: tuple[list[str], list[str]]) -> None:
@@ -27,6 +29,21 @@ async def _while_unchanged(name: str, queues: tuple[list[str], list[str]]) -> No
             if name not in site.hosts or queues_of(site, name) != queues:
                 break
     raise InputError(f"The site file has changed the work that {name} takes.", "Start the worker again if it should.")
+
+
+def _keep_telling() -> None:
+    """What site file and version this host has, for the others' `status` and `doctor`."""
+    from dropgate.registry.hosts import own_copy, tell
+    from dropgate.registry.store import Registry
+
+    told, told_s = None, 0.0
+    while True:
+        with suppress(DropgateError):
+            site = load_site()
+            if (sections := own_copy(site).sections) != told or time.time() - told_s > TELL_EVERY_S:
+                tell(Registry(site), site, worker=True)
+                told, told_s = sections, time.time()
+        time.sleep(SITE_CHECK_S)
 
 
 def work(site: Site) -> None:
@@ -62,6 +79,7 @@ def work(site: Site) -> None:
     with get_client(sync_client=True) as client:
         remove_old_automation(client)
     threading.Thread(target=requeue_silent_runs, daemon=True).start()
+    threading.Thread(target=_keep_telling, daemon=True).start()
     cards, errands = queues_of(site, name)
     progress.say(f"{name} takes work from: {', '.join(cards + errands)}. Ctrl-C stops it.")
 

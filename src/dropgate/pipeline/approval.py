@@ -24,6 +24,8 @@ def approvable(registry: Registry, run_id: str, accept: str | None) -> Outcome:
     outcome = registry.runs.outcome(run_id)
     if outcome.verdict in (Verdict.FAIL, Verdict.ERROR):
         raise InputError(f"The run's verdict is {outcome.verdict.value}, which is never promoted. {outcome.reason}")
+    if decision := registry.listing.get(run_id).decision:
+        raise InputError(f"This run is closed. {decision}", "To reconsider it, triage it again; its replies are kept.")
     if barred := outcome.barred or (
         not registry.runs.is_official(run_id) and "It is not in dropgate's own experiment."
     ):
@@ -68,6 +70,7 @@ def approve(registry: Registry, outcome: Outcome, accept: str | None, by: str | 
     outcome = outcome.having(*staged.parts)
     if outcome.promoted:
         registry.runs.log(outcome, None)
+    registry.states.refresh(outcome.slot)
     return outcome
 
 

@@ -17,11 +17,12 @@ from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
 from prefect.runtime import flow_run
 
-from dropgate import progress, stopping
+from dropgate import cancelling, progress, stopping
 from dropgate.engine.bench import Bench
 from dropgate.engine.lease import check_window
-from dropgate.errors import DropgateError, ElsewhereError, InputError, TransientError
+from dropgate.errors import CancelledError, DropgateError, ElsewhereError, InputError, TransientError
 from dropgate.findings import Finding, Verdict, apply_waivers, block, verdict_of
+from dropgate.fleet.liveness import withdrawn, worker_tags
 from dropgate.fleet.notifying import notify
 from dropgate.outcome.parts import Conclusion, Course, Delivery, Endurance, StageTime
 from dropgate.outcome.run import Outcome, UnjudgedError
@@ -30,8 +31,11 @@ from dropgate.pipeline.card import release_card, witness_for
 from dropgate.pipeline.job import WAITS, Job
 from dropgate.pipeline.terms import terms_of
 from dropgate.registry import promotion
+from dropgate.registry.live import LiveRun
 from dropgate.registry.markdown import run_description
 from dropgate.registry.outbox import Envelope, deliver_abandoned
+from dropgate.registry.report import FILE_NAME as REPORT
+from dropgate.registry.standing import RUNNING, at_its_end
 from dropgate.registry.store import Registry
 from dropgate.staged import Part, Staged
 
@@ -79,14 +83,27 @@ class Run:
         )
 
     def __enter__(self) -> Self:
+        opening = partial(self.registry.runs.open, self.outcome, worker_tags())
+        self._live = LiveRun(self.registry, self.folder, lambda: str(opening().run_id)).__enter__()
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> bool:
+        try:
+            return self._end(error)
+        finally:
+            self._live.__exit__()
+
+    def _end(self, error: BaseException | None) -> bool:
         cut_short, error = error is not None, None if isinstance(error, _Ended) else error
         self.outcome, error = release_card(self.bench, self._job.settings, self.outcome, error)
         if stopping.asked() and isinstance(error, Exception | None):
             error = KeyboardInterrupt()
+        self._live.listen()
+        self._learn_id()
+        if cancelling.reason() and isinstance(error, Exception | None):
+            error = CancelledError(cancelling.reason())
         if isinstance(error, InputError) and not (self.outcome.boot or self.bench.window_closed):
+            self._live.withdraw()
             self._envelope.discard()
             raise error
         if error is None:
@@ -94,23 +111,29 @@ class Run:
             self.outcome = ended.concluded(verdict_of(self.outcome.findings))
         else:
             self.outcome = self._broken(_as_finding(error))
+        progress.now.note(f"{self.outcome.verdict.value}: {self.outcome.reason}")
         if error is not None and not isinstance(error, Exception):
             self._leave_interrupted()
             stopping.check()
             return False
         self._finish()
         stopping.check()
-        if not (isinstance(error, ElsewhereError) or self.outcome.overtaken or self._job.screens):
+        if not (isinstance(error, ElsewhereError | CancelledError) or self.outcome.overtaken or self._job.screens):
             self._announce()
         if self.outcome.verdict is Verdict.ERROR:
             raise UnjudgedError(self.outcome.reason, self.outcome) from error
         return True
 
     def stage(self, function: Callable[P, Staged[T]], *args: P.args, **kwargs: P.kwargs) -> T:
+        def work() -> Staged[T]:
+            with cancelling.interruptible():
+                return function(*args, **kwargs)
+
         self._learn(Course(stage=function.__name__))
+        self._learn_id()
         # What the record will say if this process is killed now.
         self._envelope.keep(self._broken(_as_finding(KeyboardInterrupt())))
-        result = self._as_task(function.__name__, lambda: function(*args, **kwargs))
+        result = self._as_task(function.__name__, work)
         if any(finding.ends_run for finding in self.outcome.findings):
             raise _Ended
         return result
@@ -118,14 +141,18 @@ class Run:
     def report(self, so_far: Part, metrics: Mapping[str, float], step: int) -> None:
         """For a long stage: keeps what it has learnt so far, and shows it in MLflow if that answers."""
         self._learn(so_far, Endurance(health=self.bench.health))
+        self._learn_id()
         with suppress(TransientError):
-            if self.outcome.run_id is None:
-                self.outcome = self.registry.runs.open(self.outcome)
-            self.registry.runs.log_step(str(self.outcome.run_id), metrics, step)
+            if self.outcome.run_id:
+                self.registry.runs.log_step(self.outcome.run_id, metrics, step)
         self._envelope.keep(self._broken(_as_finding(KeyboardInterrupt())))
 
     def _learn(self, *parts: Part) -> None:
         self.outcome = self.outcome.having(*parts)
+
+    def _learn_id(self) -> None:
+        if self._live.run_id and not self.outcome.run_id:
+            self._learn(self.registry.runs.delivery(self._live.run_id))
 
     def _as_task(self, name: str, work: Callable[[], Staged[T]]) -> T:
         # The arguments stay in the closure: Prefect would otherwise walk through every tensor and item in them.
@@ -142,7 +169,7 @@ class Run:
             cache_policy=NO_CACHE,
             persist_result=False,
         )
-        progress.listener.stage_began(name)
+        progress.stage_began(name)
         began, summary, ok = time.monotonic(), "did not finish", False
         try:
             stopping.check()
@@ -154,7 +181,7 @@ class Run:
         finally:
             timing = StageTime(name=name, seconds=round(time.monotonic() - began, 2), summary=summary)
             self._learn(Course(stages=(*self.outcome.stages, timing)))
-            progress.listener.stage_ended(name, summary, timing.seconds, ok)
+            progress.stage_ended(name, summary, timing.seconds, ok)
 
     def _finish(self) -> None:
         passed, held_back, approved = self.outcome.verdict is Verdict.PASS, self._job.held_back, self._job.approved
@@ -164,12 +191,15 @@ class Run:
             self._learn(Conclusion(next_step=held_back))
         try:
             self._envelope.keep(self.outcome)
-            self._as_task("verdict", self._deliver)
+            self._as_task("verdict", partial(self._deliver, goes_on=passed and not held_back))
             if passed and not held_back:
                 self._learn(Course(stage="promote"))
                 self._as_task("promote", self._promote)
                 self._envelope.keep(self.outcome)
+                self._live.fall_silent()
+                self._live.send_own_log()
                 self.registry.runs.log(self.outcome, None)
+                self.registry.states.refresh(self.outcome.slot)
             self._envelope.discard()
         except Exception as error:
             kept = f"The verdict ({self.outcome.verdict.value}) is kept in {self.folder} for the next run to deliver."
@@ -178,9 +208,15 @@ class Run:
         finally:
             self._envelope.release()
 
-    def _deliver(self) -> Staged[None]:
+    def _deliver(self, *, goes_on: bool) -> Staged[None]:
+        """One that goes on to its promotion is still running: publishing weights may take long."""
         deliver_abandoned(self.registry)
-        delivered = self._envelope.deliver(self.registry)
+        if not goes_on:
+            self._live.fall_silent()
+        self._live.settle()
+        self._learn_id()
+        self._envelope.keep(self.outcome)
+        delivered = self._envelope.deliver(self.registry, RUNNING if goes_on else None)
         summary = f"{delivered.verdict.value}, logged as run {delivered.run_id}"
         parts = (Delivery(run_id=delivered.run_id, url=delivered.url), Conclusion(next_step=delivered.next_step))
         return Staged(None, summary, parts=parts)
@@ -188,6 +224,8 @@ class Run:
     def _promote(self) -> Staged[None]:
         job, site = self._job, self._job.settings.site
         by = job.approved.by if job.approved else site.this_user() if job.adopts else None
+        if why := withdrawn():
+            return Staged(None, "cancelled", parts=(Conclusion(next_step=f"Not promoted. {why}"),))
         stands = partial(still_stands, self.outcome, site)
         asked_s = flow_run.scheduled_start_time.timestamp()
         return promotion.promote(self.registry, self.outcome, by=by, asked_s=asked_s, stands=stands)
@@ -199,12 +237,16 @@ class Run:
             if outcome.url:
                 create_link_artifact(outcome.url, "The run in MLflow")
         if outcome.verdict in settings.site.notify.verdicts and not settings.site.not_trusted:
+            standing, report = at_its_end(outcome), outcome.url and f"{outcome.url}/artifacts/{REPORT}"
             subject = f"{outcome.verdict.value}: {outcome.kind} of {outcome.model} for {outcome.slot}"
-            body = "\n".join(filter(None, (outcome.reason, outcome.next_step, outcome.url)))
+            decide = standing.command not in outcome.next_step and f"To put it in production: {standing.command}"
+            body = "\n".join(filter(None, (outcome.reason, outcome.next_step, decide or "", outcome.url)))
             shared = {"kind", "verdict", "model", "commit", "slot", "stage", "reason", "promoted", "run_id", "url"}
-            notify(settings.site.notify, subject, body, outcome.model_dump(mode="json", include=shared))
+            fields = {"state": standing.state.value, "command": standing.command or None, "report_url": report}
+            notify(settings.site.notify, subject, body, outcome.model_dump(mode="json", include=shared) | fields)
 
     def _leave_interrupted(self) -> None:
+        self._live.fall_silent()
         try:
             self._envelope.keep(self.outcome)
             self._envelope.deliver(self.registry)
@@ -220,6 +262,8 @@ class Run:
 def _as_finding(error: BaseException) -> Finding:
     if not isinstance(error, Exception):
         return block("interrupted", "The run was interrupted.", AGAIN)
+    if isinstance(error, CancelledError):
+        return block("cancelled", error.message, AGAIN)
     if isinstance(error, ElsewhereError):
         return block("interrupted", f"The run was stopped, and goes on in the next window. {error.message}", error.fix)
     if isinstance(error, DropgateError):

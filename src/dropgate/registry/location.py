@@ -17,6 +17,11 @@ def has_own_server() -> bool:
     return tracking_uri().startswith(("http://", "https://"))
 
 
+def is_shared() -> bool:
+    """Other homes may use this MLflow."""
+    return bool(os.environ.get("MLFLOW_TRACKING_URI"))
+
+
 def ui_address(port: int = UI_PORT) -> str:
     """Without any password that the URI holds."""
     address = os.environ.get("DROPGATE_MLFLOW_URL") or tracking_uri()
@@ -24,5 +29,5 @@ def ui_address(port: int = UI_PORT) -> str:
 
 
 def check_shared() -> None:
-    if not os.environ.get("MLFLOW_TRACKING_URI"):
+    if not is_shared():
         raise InputError("A fleet needs one MLflow for all its hosts.", "Set MLFLOW_TRACKING_URI.")

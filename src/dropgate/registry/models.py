@@ -5,6 +5,8 @@ from dropgate.errors import InputError, TransientError
 from dropgate.outcome.run import Outcome
 from dropgate.registry import presentation
 from dropgate.registry.connection import Connection, reaching, unless
+from dropgate.registry.markdown import headed
+from dropgate.registry.standing import Standing
 from dropgate.registry.version import BEAT_TAG, MOVE_TAG, SERVING_TAG, Beat, Move, Version
 
 ALIAS = "production"
@@ -59,7 +61,8 @@ class Models:
         """The slot's version of this candidate. One that exists already takes this run as its record."""
         slot, tags = (
             outcome.slot,
-            presentation.version_tags(outcome, candidate) | {"weights_run": weights_run or "none", FREED: "none"},
+            presentation.version_tags(outcome, candidate)
+            | {"weights_run": weights_run or "none", FREED: "none", "standing": "none"},
         )
         with reaching():
             with unless("RESOURCE_ALREADY_EXISTS"):
@@ -85,6 +88,20 @@ class Models:
                 slot, str(move.version), f"{MOVE_TAG}{move.at_s:.6f}", move.model_dump_json()
             )
             self._mlflow.client.set_registered_model_alias(slot, ALIAS, str(move.version))
+
+    def mark(self, slot: str, version: int, standing: Standing) -> None:
+        with reaching():
+            client, number = self._mlflow.client, str(version)
+            text = client.get_model_version(slot, number).description or ""
+            client.update_model_version(slot, number, headed(text, standing))
+            for name, value in presentation.state_tags(standing).items():
+                if value:
+                    client.set_model_version_tag(slot, number, name, value)
+
+    def describe(self, slot: str, page: str) -> None:
+        with reaching():
+            if self._mlflow.client.get_registered_model(slot).description != page:
+                self._mlflow.client.update_registered_model(slot, page)
 
     def note_freed(self, slot: str, version: int) -> None:
         with reaching():

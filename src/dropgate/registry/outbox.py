@@ -13,6 +13,7 @@ from dropgate.damage import DAMAGED, set_aside
 from dropgate.errors import DropgateError, TransientError
 from dropgate.outcome.parts import Conclusion
 from dropgate.outcome.run import Outcome
+from dropgate.registry.standing import Standing
 from dropgate.registry.store import Registry
 
 STATE = ".outcome.json"
@@ -35,13 +36,15 @@ class Envelope:
     def keep(self, outcome: Outcome) -> None:
         paths.write_atomically(self.folder / STATE, outcome.model_dump_json())
 
-    def deliver(self, registry: Registry) -> Outcome:
+    def deliver(self, registry: Registry, standing: Standing | None = None) -> Outcome:
         outcome = Outcome.from_json((self.folder / STATE).read_text(encoding="utf-8"))
         if outcome.run_id is None or not registry.runs.has(outcome.run_id):
             outcome = registry.runs.open(outcome)
             self.keep(outcome)
         outcome = outcome.having(Conclusion(next_step=outcome.next_step.replace("{run}", str(outcome.run_id))))
-        registry.runs.log(outcome, self.folder)
+        registry.runs.log(outcome, self.folder, standing)
+        if standing is None:
+            registry.states.refresh(outcome.slot)
         return outcome
 
     def discard(self) -> None:

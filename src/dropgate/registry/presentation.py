@@ -13,18 +13,37 @@ from dropgate.evaluation import flips
 from dropgate.findings import worst_first
 from dropgate.outcome.run import FILE_NAME, Outcome
 from dropgate.registry.location import ui_address
-from dropgate.registry.markdown import as_code, as_markdown_text, run_description
+from dropgate.registry.markdown import as_code, as_markdown_text
+from dropgate.registry.standing import Standing
 from dropgate.values import Frozen
 
 COLOURS = {"pass": "#15753a", "fail": "#bd2424", "inconclusive": "#d99000", "error": "#7b3fb3"}
-LEADERBOARD = "leaderboard"
+LEADERBOARD, WAITING = "leaderboard", "waiting"
+VIEW_TAG = "mlflow.sharedViewState."
 
 
 def leaderboard_tags() -> dict[str, str]:
-    """For the experiment: a shared view of the run table, which by itself would show no verdict."""
-    columns = [f"tags.`{name}`" for name in ("verdict", "stage", "slot", "reason")]
-    columns += [f"metrics.`{name}`" for name in ("mean_score", "worst_difference_in_margins")]
-    return {f"mlflow.sharedViewState.{LEADERBOARD}": json.dumps({"selectedColumns": columns})}
+    """For the experiment: shared views of the run table, which by itself would show no verdict."""
+    columns = [f"tags.`{name}`" for name in ("verdict", "state", "stage", "slot", "reason")]
+    scores = [f"metrics.`{name}`" for name in ("mean_score", "worst_difference_in_margins")]
+    views = {
+        LEADERBOARD: {"selectedColumns": [*columns, *scores]},
+        WAITING: {
+            "selectedColumns": ["tags.`slot`", "tags.`decide`", *scores],
+            "searchFilter": "tags.state = 'waiting'",
+        },
+    }
+    return {VIEW_TAG + name: json.dumps(view) for name, view in views.items()}
+
+
+def state_tags(standing: Standing) -> dict[str, str]:
+    return {"decide": standing.command, "state": standing.state.value, "standing": standing.model_dump_json()}
+
+
+def opening_tags(outcome: Outcome) -> dict[str, str]:
+    """What is known of a run when it begins."""
+    known = outcome.model_dump(include={"slot", "model", "kind", "host", "engine"})
+    return _texts(outcome.tags | known | {"dropgate_format": outcome.format})
 
 
 def tags(outcome: Outcome, *, flipped: bool) -> dict[str, str]:
@@ -35,18 +54,11 @@ def tags(outcome: Outcome, *, flipped: bool) -> dict[str, str]:
             "mlflow.runColor": COLOURS[outcome.verdict],
             "recipe": recipe,
             "kernel_path": outcome.kernel_path,
-            **outcome.tags,
-            "mlflow.note.content": run_description(outcome),
-            "dropgate_format": outcome.format,
+            **opening_tags(outcome),
             "verdict": outcome.verdict.value,
             "stage": outcome.stage,
             "reason": outcome.reason,
-            "slot": outcome.slot,
-            "model": outcome.model,
             "promoted": str(outcome.promoted).lower(),
-            "kind": outcome.kind,
-            "host": outcome.host,
-            "engine": outcome.engine,
             "findings": " ".join(dict.fromkeys(f.code for f in worst_first(outcome.findings) if f.severity != "note")),
             "mlflow.loggedArtifacts": json.dumps([{"path": flips.FILE_NAME, "type": "table"}]) if flipped else None,
             "mlflow.source.name": f"dropgate {outcome.kind}",
@@ -121,14 +133,14 @@ def version_description(outcome: Outcome, candidate: Candidate) -> str:
         links.append(
             f"[Version {previous}, which it replaced]({ui_address()}/#/models/{outcome.slot}/versions/{previous})"
         )
-    commands = [shlex.join(["dropgate", "serve", outcome.slot]), "# or, with your own serving:"]
-    if not candidate.on_hub:
-        commands.append(f"dropgate serve {outcome.slot} --print  # which fetches the weights")
-    else:
-        commands.append(serve_command(outcome, candidate, None))
-    return "\n\n".join(
-        [f"{facts} {as_markdown_text(outcome.reason)}", " \u00b7 ".join(links), as_code("\n".join(commands))]
-    )
+    parts = [f"{facts} {as_markdown_text(outcome.reason)}", " \u00b7 ".join(links)]
+    return "\n\n".join([*parts, as_code(serve_commands(outcome, candidate))])
+
+
+def serve_commands(outcome: Outcome, candidate: Candidate) -> str:
+    fetching = f"dropgate serve {outcome.slot} --print  # which fetches the weights"
+    own = serve_command(outcome, candidate, None) if candidate.on_hub else fetching
+    return "\n".join([shlex.join(["dropgate", "serve", outcome.slot]), "# or, with your own serving:", own])
 
 
 def _settings(candidate: Candidate) -> dict[str, object]:

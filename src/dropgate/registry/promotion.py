@@ -1,18 +1,19 @@
 """Moving a slot's alias. Nothing else does, so every rule of promotion is enforced here, under the slot's lock."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from dropgate import stopping
 from dropgate.config.site import Site
 from dropgate.engine.candidate import Candidate
 from dropgate.errors import InputError
-from dropgate.findings import Verdict, warn
+from dropgate.findings import Finding, Verdict, warn
 from dropgate.fleet.lock import promotion_lock
 from dropgate.outcome.parts import Conclusion, Course, Parameters, Promotion
 from dropgate.outcome.run import Outcome
 from dropgate.registry import weights
 from dropgate.registry.history import Entry, History, Holder
+from dropgate.registry.standing import State
 from dropgate.registry.store import Registry
 from dropgate.registry.version import Move, Version
 from dropgate.staged import Part, Staged
@@ -43,9 +44,10 @@ def promote(
         )
         approved = (by is not None or accepted) and not outdated
         return (
-            _other_incumbent(history, outcome, candidate, accepted=accepted)
+            _called_off(registry, outcome)
+            or _other_incumbent(history, outcome, candidate, accepted=accepted)
             or (None if stands() else _other_terms())
-            or (None if approved else _pulled(history, outcome, candidate))
+            or (None if approved else _pulled(registry, history, outcome, candidate))
         )
 
     if refused := refusal(registry.history.of(slot), candidate):
@@ -61,6 +63,7 @@ def promote(
         why = f"was inconclusive, and was accepted: {accept}" if accepted else "passed"
         stopping.check()
         _move(registry, slot, history, version, f"Run {outcome.run_id} {why}", by or registry.site.this_user())
+    registry.states.refresh(slot)
     step = f"It is now in production: models:/{slot}@production is version {version.version}."
     step += "".join(f" {finding.message}" for finding in history.pulls_of(candidate))
     moved = Promotion(promoted=True, version=version.version, accepted=accept * accepted)
@@ -91,7 +94,9 @@ def roll_back(registry: Registry, slot: str, reason: str, to: int | None = None)
             message = f"`dropgate gc` has freed the weights of version {version.version}."
             raise InputError(message, f"Triage {version.model} again, or pass --to with a later version.")
         why = f"Rolled back: {reason}" if reason else "Rolled back"
-        return _move(registry, slot, history, version, why, registry.site.this_user(), rollback=True), version
+        move = _move(registry, slot, history, version, why, registry.site.this_user(), rollback=True)
+    registry.states.refresh(slot)
+    return move, version
 
 
 def refuse_sandbox(site: Site) -> None:
@@ -129,11 +134,32 @@ def _other_terms() -> Staged[None]:
     return Staged(None, "not promoted", parts=(Promotion(overtaken=True), Conclusion(next_step=step)))
 
 
-def _pulled(history: History, outcome: Outcome, candidate: Candidate) -> Staged[None] | None:
-    for finding in history.pulls_of(candidate):
+def _called_off(registry: Registry, outcome: Outcome) -> Staged[None] | None:
+    """By itself, or with the sweep that it is part of."""
+    decision, parent = registry.listing.get(str(outcome.run_id)).decision, outcome.tags.get("mlflow.parentRunId")
+    if parent and registry.runs.has(parent) and (sweep := registry.listing.get(parent)).state == State.RUNNING:
+        decision = decision or sweep.decision
+    if decision is None:
+        return None
+    return Staged(None, decision.kind, parts=(Conclusion(next_step=f"Not promoted. {decision}"),))
+
+
+def _rejections(registry: Registry, history: History, slot: str, candidate: Candidate) -> Iterator[Finding]:
+    """One stands until a person has put that candidate in production."""
+    since_s = max((e.move.at_s for e in history.entries if e.holder.candidate_id == candidate.id), default=0)
+    same = f"params.candidate_id = '{candidate.id}'", f"tags.slot = '{slot}'"
+    for run in registry.listing.search(*same, "tags.decision LIKE '%'"):
+        if run.decision and run.decision.kind == "rejected" and run.decision.at_s > since_s:
+            yield warn("rejected-before", f"{run.decision}".rstrip(".") + ".", "Only a person can promote it.")
+
+
+def _pulled(registry: Registry, history: History, outcome: Outcome, candidate: Candidate) -> Staged[None] | None:
+    for finding in (*history.pulls_of(candidate), *_rejections(registry, history, outcome.slot, candidate)):
         step = f"{finding.message} It waits for approval: dropgate promote {outcome.run_id}"
         unseen = () if any(each.code == finding.code for each in outcome.findings) else (finding,)
-        return Staged(None, "it was rolled back, and waits for approval", unseen, (Conclusion(next_step=step),))
+        return Staged(
+            None, "a person turned it down before, so it waits for approval", unseen, (Conclusion(next_step=step),)
+        )
     return None
 
 

@@ -1,8 +1,8 @@
 """One run as a page that needs nothing else: no script, no font, no request."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Sequence
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,9 +14,11 @@ from dropgate.fit.plan import Plan
 from dropgate.gate.explain import show_difference, show_score, show_unparsed
 from dropgate.gate.task import TaskResult
 from dropgate.outcome.run import Outcome
+from dropgate.registry.standing import Standing, in_utc
 
 FILE_NAME = "report.html"
-FLIPS_SHOWN = 50
+FLIPS_SHOWN = 10
+"""Of each task's lost items, and of those that it won. The rest unfold."""
 MARGINS_SHOWN = 4
 """An interval is drawn on an axis from this many margins worse to this many better."""
 
@@ -29,13 +31,20 @@ class Marks(NamedTuple):
     high: float
 
 
-def render(outcome: Outcome, flips: Sequence[Flip]) -> str:
+def render(outcome: Outcome, flips: Sequence[Flip], standing: Standing | None = None, baseline: str = "") -> str:
+    """`baseline` names the other run of a comparison."""
+    groups: dict[tuple[str, str, str], list[Flip]] = defaultdict(list)
+    for flip in sorted(flips, key=lambda flip: (flip.change, flip.against, flip.task)):
+        groups[flip.task, flip.against, flip.change].append(flip)
     return _template().render(
         run=outcome,
+        standing=standing,
+        baseline=baseline,
         findings=worst_first(outcome.findings),
-        flips=flips[:FLIPS_SHOWN],
-        flip_count=len(flips),
-        started=f"{datetime.fromtimestamp(outcome.started_s, UTC):%Y-%m-%d %H:%M} UTC",
+        groups=groups,
+        anchors={key: f"flips-{number}" for number, key in enumerate(groups)},
+        unfolded=FLIPS_SHOWN,
+        started=in_utc(outcome.started_s),
         longest_s=max((stage.seconds for stage in outcome.stages), default=0) or 1,
     )
 

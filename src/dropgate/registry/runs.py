@@ -1,15 +1,18 @@
 """Runs in MLflow: verdicts, sweeps and load tests, with their files."""
 
 import re
+import shutil
+import tempfile
 import time
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from mlflow.entities import Metric, Param, Run, RunTag
+from mlflow.entities import Metric, Param, RunTag
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from dropgate.errors import InputError
@@ -20,25 +23,14 @@ from dropgate.outcome.parts import Delivery
 from dropgate.outcome.run import FILE_NAME, Outcome
 from dropgate.registry import presentation, report
 from dropgate.registry.connection import EXPERIMENT, SANDBOX, Connection, reaching, unless
+from dropgate.registry.listing import DECISION_TAG, PULSE_TAG, Listing, Pulse, RunSummary
 from dropgate.registry.location import ui_address
-from dropgate.values import Frozen
+from dropgate.registry.markdown import MOST_CHARACTERS, headed, run_description
+from dropgate.registry.standing import ENDED, RUNNING, Decision, Standing, State, at_its_end
 
 SPEED = "dropgate-speed"
 WEIGHTS = "weights"
-
-
-class RunSummary(Frozen):
-    run_id: str
-    model: str
-    name: str
-    kind: str
-    host: str
-    slot: str
-    verdict: str
-    stage: str
-    reason: str
-    promoted: bool
-    started_s: float
+NOTE = "mlflow.note.content"
 
 
 class Runs:
@@ -49,13 +41,49 @@ class Runs:
     def _experiment(self) -> str:
         return self._mlflow.experiment_named(SANDBOX if self._mlflow.site.not_trusted else EXPERIMENT)
 
-    def open(self, outcome: Outcome) -> Outcome:
+    def open(self, outcome: Outcome, tags: Mapping[str, str] = {}) -> Outcome:
+        run_id = self.begin(outcome.title, {**presentation.opening_tags(outcome), **tags}, outcome.started_s)
+        return outcome.having(self.delivery(run_id))
+
+    def begin(self, name: str, tags: Mapping[str, str], started_s: float) -> str:
+        state = {**presentation.state_tags(RUNNING), NOTE: headed("", RUNNING)}
         with reaching():
-            run = self._mlflow.client.create_run(
-                self._experiment, int(outcome.started_s * 1000), run_name=outcome.model
-            )
-        run_id = run.info.run_id
-        return outcome.having(Delivery(run_id=run_id, url=self._url(run_id)))
+            run = self._mlflow.client.create_run(self._experiment, int(started_s * 1000), {**tags, **state}, name)
+        return str(run.info.run_id)
+
+    def delivery(self, run_id: str) -> Delivery:
+        return Delivery(run_id=run_id, url=self.url(run_id))
+
+    def reopen(self, run_id: str, tags: Mapping[str, str]) -> None:
+        self._set_tags(run_id, {**tags, DECISION_TAG: "", PULSE_TAG: Pulse(at_s=time.time()).model_dump_json()})
+        self.mark(run_id, RUNNING)
+
+    def forget(self, run_id: str) -> None:
+        """For one that turned out to be no run, such as bad input."""
+        with reaching():
+            self._mlflow.client.delete_run(run_id)
+
+    def pulse(self, run_id: str, pulse: Pulse) -> None:
+        self._set_tags(run_id, {PULSE_TAG: pulse.model_dump_json()})
+
+    def decide(self, run_id: str, decision: Decision) -> None:
+        self._set_tags(run_id, {DECISION_TAG: decision.model_dump_json()})
+
+    def mark(self, run_id: str, standing: Standing) -> None:
+        """Its tags and the head of its description. `restate` does the report too."""
+        with reaching():
+            run = self._mlflow.client.get_run(run_id)
+            if standing.state is not State.RUNNING and run.info.status == "RUNNING":
+                self._mlflow.client.set_terminated(run_id, "KILLED")
+        self._set_tags(
+            run_id, {NOTE: headed(run.data.tags.get(NOTE, ""), standing), **presentation.state_tags(standing)}
+        )
+
+    def restate(self, outcome: Outcome, standing: Standing) -> None:
+        run_id = str(outcome.run_id)
+        with reaching():
+            self._mlflow.client.log_text(run_id, report.render(outcome, self.flips(run_id), standing), report.FILE_NAME)
+        self._set_tags(run_id, {NOTE: run_description(outcome, standing), **presentation.state_tags(standing)})
 
     def has(self, run_id: str) -> bool:
         with reaching(), unless("RESOURCE_DOES_NOT_EXIST"):
@@ -74,24 +102,23 @@ class Runs:
         with reaching():
             self._mlflow.client.log_batch(run_id, [Metric(name, value, now, step) for name, value in metrics.items()])
 
-    def log(self, outcome: Outcome, artifacts: Path | None) -> None:
+    def log(self, outcome: Outcome, artifacts: Path | None, standing: Standing | None = None) -> None:
         """Safe to repeat. The tags go last, so a run that shows a verdict is complete."""
-        run_id, now = str(outcome.run_id), int(outcome.started_s * 1000)
+        run_id, now, standing = str(outcome.run_id), int(outcome.started_s * 1000), standing or at_its_end(outcome)
         with reaching():
             self._log_files(run_id, artifacts)
             flipped = read_flips(artifacts / flips.FILE_NAME) if artifacts else self.flips(run_id)
             for name, text in (
-                presentation.documents(outcome) | {report.FILE_NAME: report.render(outcome, flipped)}
+                presentation.documents(outcome) | {report.FILE_NAME: report.render(outcome, flipped, standing)}
             ).items():
                 self._mlflow.client.log_text(run_id, text, name)
+            tags = presentation.tags(outcome, flipped=bool(flipped)) | presentation.state_tags(standing)
+            tags[NOTE] = run_description(outcome, standing)
             self._mlflow.client.log_batch(
                 run_id,
                 metrics=[Metric(name, value, now, 0) for name, value in presentation.metrics(outcome).items()],
                 params=[Param(name, value[:6000]) for name, value in presentation.parameters(outcome).items()],
-                tags=[
-                    RunTag(name, value[:5000])
-                    for name, value in presentation.tags(outcome, flipped=bool(flipped)).items()
-                ],
+                tags=[RunTag(name, value[:5000]) for name, value in tags.items()],
             )
             ended = now + int(1000 * sum(stage.seconds for stage in outcome.stages))
             self._mlflow.client.set_terminated(
@@ -103,19 +130,24 @@ class Runs:
     ) -> tuple[str, str]:
         with reaching():
             experiment = self._mlflow.experiment_named(SPEED)
+            tags = {**tags, **presentation.state_tags(ENDED), NOTE: headed(tags.get(NOTE, ""), ENDED)}
             run_id = self._mlflow.client.create_run(experiment, tags=tags, run_name=name).info.run_id
             for step, metrics in steps.items():
                 self.log_step(run_id, metrics, step)
             self._log_files(run_id, artifacts)
             self._mlflow.client.set_terminated(run_id)
-        return run_id, self._url(run_id, experiment)
+        return run_id, self.url(run_id, experiment)
 
     def outcome(self, run_id: str) -> Outcome:
         if not re.fullmatch(r"[0-9a-f]{32}", run_id):
-            raise InputError(f"{run_id!r} is not a run id.", "`dropgate status` lists runs.")
+            raise InputError(f"{run_id!r} is not a run id.", "`dropgate runs` lists them.")
         with self.artifact(run_id, FILE_NAME) as path:
             if path is None:
-                raise InputError(f"Run {run_id} is not one of dropgate's.")
+                state = Listing(self._mlflow).get(run_id).state
+                raise InputError(
+                    f"Run {run_id} "
+                    + (f"has no verdict; its state is {state}." if state else "is not one of dropgate's.")
+                )
             return Outcome.from_json(path.read_text(encoding="utf-8"))
 
     def flips(self, run_id: str) -> list[Flip]:
@@ -126,13 +158,9 @@ class Runs:
         return self._mlflow.artifact(run_id, name)
 
     def recent(self, most: int, **tags: str) -> list[RunSummary]:
-        """Newest first."""
+        """Those with a verdict, newest first."""
         clauses = ["tags.verdict LIKE '%'", *(f"tags.{name} = '{value}'" for name, value in tags.items())]
-        with reaching():
-            official = self._mlflow.client.get_experiment_by_name(EXPERIMENT) if self._mlflow.site.not_trusted else None
-            searched = [self._experiment, *([official.experiment_id] if official else [])]
-            runs = self._mlflow.client.search_runs(searched, " AND ".join(clauses), max_results=most)
-        return [_summary(run) for run in runs]
+        return list(islice(Listing(self._mlflow).search(*clauses, page=most), most))
 
     def parent(self, key: str, name: str) -> tuple[str, str]:
         """The id and the address of the sweep's run with this key, which is made if there is none."""
@@ -140,24 +168,36 @@ class Runs:
             found = self._mlflow.client.search_runs([self._experiment], f"tags.sweep = '{key}'", max_results=1)
             tags = {"sweep": key, "dropgate_format": "1"}
             run = found[0] if found else self._mlflow.client.create_run(self._experiment, tags=tags, run_name=name)
-        return run.info.run_id, self._url(run.info.run_id)
+        return run.info.run_id, self.url(run.info.run_id)
 
     def close_parent(self, run_id: str, description: str, artifacts: Path) -> None:
         with reaching():
             self._mlflow.client.log_artifacts(run_id, str(artifacts))
-            self._mlflow.client.set_tag(run_id, "mlflow.note.content", description[:5000])
+            self._mlflow.client.set_tag(run_id, NOTE, description[:MOST_CHARACTERS])
             self._mlflow.client.set_terminated(run_id)
 
     def is_closed(self, run_id: str) -> bool:
         with reaching():
             return bool(self._mlflow.client.get_run(run_id).info.status == "FINISHED")
 
-    def table(self) -> str:
-        """Its path in the UI. Asking creates the database and the experiment."""
+    def table(self, view: str = presentation.LEADERBOARD) -> str:
+        """Its path in the UI. Asking creates the database, the experiment and the view."""
         with reaching():
-            view = f"workflowType=machine_learning&viewStateShareKey={presentation.LEADERBOARD}"
             shown = self._mlflow.experiment_named(SANDBOX if self._mlflow.site.in_sandbox else EXPERIMENT)
-            return f"/#/experiments/{shown}/runs?{view}"
+            tag = presentation.VIEW_TAG + view
+            if tag not in self._mlflow.client.get_experiment(shown).tags and not self._mlflow.site.not_trusted:
+                self._mlflow.client.set_experiment_tag(shown, tag, presentation.leaderboard_tags()[tag])
+        return f"/#/experiments/{shown}/runs?workflowType=machine_learning&viewStateShareKey={view}"
+
+    def sizes(self, run_id: str) -> dict[str, int]:
+        """Of its files."""
+        with reaching():
+            return {file.path: file.file_size or 0 for file in self._mlflow.client.list_artifacts(run_id)}
+
+    def log_file(self, run_id: str, path: Path) -> None:
+        """A copy, since it may be growing."""
+        with reaching(), tempfile.TemporaryDirectory() as scratch:
+            self._mlflow.client.log_artifact(run_id, str(shutil.copyfile(path, Path(scratch, path.name))))
 
     def log_weights(self, run_id: str, files: Mapping[str, Path]) -> None:
         with reaching():
@@ -185,19 +225,13 @@ class Runs:
         with reaching():
             return Path(self._mlflow.client.download_artifacts(run_id, WEIGHTS, str(folder)))
 
+    def _set_tags(self, run_id: str, tags: Mapping[str, str]) -> None:
+        with reaching():
+            self._mlflow.client.log_batch(run_id, tags=[RunTag(name, value) for name, value in tags.items()])
+
     def _log_files(self, run_id: str, folder: Path | None) -> None:
         for path in sorted(folder.glob("[!.]*")) if folder else ():
             self._mlflow.client.log_artifact(run_id, str(path))
 
-    def _url(self, run_id: str, experiment: str = "") -> str:
+    def url(self, run_id: str, experiment: str = "") -> str:
         return f"{ui_address()}/#/experiments/{experiment or self._experiment}/runs/{run_id}"
-
-
-def _summary(run: Run) -> RunSummary:
-    shown = {
-        name: run.data.tags.get(name, "") for name in ("model", "kind", "host", "slot", "verdict", "stage", "reason")
-    }
-    promoted = run.data.tags.get("promoted") == "true"
-    return RunSummary(
-        run_id=run.info.run_id, name=run.info.run_name, promoted=promoted, started_s=run.info.start_time / 1000, **shown
-    )

@@ -3,9 +3,11 @@
 from dropgate.config.site import Site
 from dropgate.registry.connection import Connection
 from dropgate.registry.ledger import Ledger
+from dropgate.registry.listing import Listing
 from dropgate.registry.models import Models
 from dropgate.registry.runs import Runs
 from dropgate.registry.shared_state import SharedState
+from dropgate.registry.states import States
 
 
 class Registry:
@@ -15,6 +17,8 @@ class Registry:
         self.runs = Runs(self.connection)
         self.models = Models(self.connection)
         self.history = Ledger(self.connection, self.models)
+        self.listing = Listing(self.connection)
+        self.states = States(self.connection, self.runs, self.models, self.history)
         self.shared = SharedState(self.connection)
 
     @property

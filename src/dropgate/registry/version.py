@@ -48,6 +48,8 @@ class Version(Frozen):
     weights_run: str | None = Field(default=None, exclude=True)
     weights_freed: bool = Field(default=False, exclude=True)
     """`gc` has removed them from that run."""
+    standing: str = Field(default="", exclude=True)
+    """As MLflow shows it."""
     kernel_path: str | None = Field(default=None, exclude=True)
     site_engine: str | None = Field(default=None, exclude=True)
     scores: dict[str, float] = Field(default_factory=dict, exclude=True)

@@ -11,9 +11,9 @@ from filelock import FileLock, Timeout
 from dropgate import paths
 from dropgate.config.window import show_moment
 from dropgate.errors import InputError
+from dropgate.registry.live import this_home
 from dropgate.registry.models import Models
 from dropgate.registry.version import Beat, Version
-from dropgate.values import fingerprint
 
 BEAT_S = 15
 SILENT_S = 60
@@ -65,7 +65,9 @@ class Reporter:
             for version, state in self._states.items():
                 with suppress(Exception):  # It is sent again.
                     if state in LIVE:
-                        self._models.note_beat(self._slot, version, self._host, Beat(at_s=time.time(), home=_home()))
+                        self._models.note_beat(
+                            self._slot, version, self._host, Beat(at_s=time.time(), home=this_home())
+                        )
                     if self._sent.get(version) != state:
                         with suppress(InputError):  # The version has been deleted.
                             self._models.note_serving(self._slot, version, self._host, state)
@@ -79,14 +81,10 @@ def with_true_states(version: Version, slot: str, this_host: str) -> Version:
         beat = version.beats.get(host)
         if state not in LIVE:
             return state
-        if host == this_host and (beat.home == _home() if beat else (folder_of(slot) / "served.json").exists()):
+        if host == this_host and (beat.home == this_home() if beat else (folder_of(slot) / "served.json").exists()):
             with suppress(Timeout), lock_of(slot):
                 return STOPPED
             return state
         return f"silent since {show_moment(beat.at_s)}" if beat and time.time() - beat.at_s > SILENT_S else state
 
     return version.model_copy(update={"serving": {host: true(host, state) for host, state in version.serving.items()}})
-
-
-def _home() -> str:
-    return fingerprint(paths.home())[:16]

@@ -1,0 +1,98 @@
+"""`dropgate runs`, `logs`, `cancel` and `reject`."""
+
+import time
+from itertools import islice
+from typing import Annotated
+
+import typer
+
+from dropgate.cli.options import AsJson, RunId, Verbose
+from dropgate.cli.status_view import runs_view
+from dropgate.cli.terminal import command, plain
+from dropgate.config.units import seconds_of
+from dropgate.errors import InputError
+from dropgate.findings import Verdict, redact
+
+
+def runs(
+    slot: Annotated[str | None, typer.Option(help="Only this slot's.")] = None,
+    model: Annotated[str | None, typer.Option(help="Only those whose model's name holds this.")] = None,
+    verdict: Annotated[Verdict | None, typer.Option(case_sensitive=False, help="Only those with this verdict.")] = None,
+    state: Annotated[str | None, typer.Option(help="Such as waiting, or 'in production'.")] = None,
+    since: Annotated[str | None, typer.Option(metavar="DURATION", help="Such as 7d.")] = None,
+    limit: Annotated[int, typer.Option(min=1, max=10_000, help="At most so many, the newest.")] = 30,
+    as_json: AsJson = False,
+    verbose: Verbose = False,
+) -> None:
+    """List runs, newest first."""
+    with command(as_json=as_json, verbose=verbose) as terminal:
+        from dropgate.config.files import suggest
+        from dropgate.operations.activity import bring_up_to_date
+        from dropgate.registry.standing import State
+        from dropgate.registry.store import Registry
+
+        registry, states = Registry(), [each.value for each in State]
+        if state and (state := state.strip().lower().replace("-", " ").replace("_", " ")) not in states:
+            raise InputError(f"There is no state {state!r}.", suggest(state, states))
+        if slot and slot not in (slots := {*registry.site.slots, *registry.models.slots()}):
+            raise InputError(f"There is no slot {slot!r}.", suggest(slot, slots))
+        wanted = {"slot": slot, "verdict": verdict and verdict.value, "state": state}
+        clauses = [f"tags.{name} = '{value}'" for name, value in wanted.items() if value]
+        clauses += [f"start_time > {round(1000 * (time.time() - seconds_of('--since', since)))}"] if since else []
+        bring_up_to_date(registry)
+        found = (run for run in registry.listing.search(*clauses) if (model or "").casefold() in run.model.casefold())
+        listed = list(islice(found, limit))
+        rows = [run.model_dump() | {"verdict": run.verdict or None} for run in listed]
+        terminal.answer({"runs": rows}, runs_view(listed) if listed else plain("No such runs."))
+
+
+def logs(
+    run: RunId,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the run has ended.")] = False,
+    as_json: AsJson = False,
+    verbose: Verbose = False,
+) -> None:
+    """Show a run's own log, and its engine's."""
+    with command(as_json=as_json, verbose=verbose) as terminal:
+        from dropgate.operations.logs import begun, read_logs
+        from dropgate.registry.store import Registry
+
+        found, last = begun(registry := Registry(), run, wait=follow), None
+        texts: dict[str, str] = {}
+        for name, text in read_logs(registry, found, follow=follow) if found else ():
+            texts[name] = texts.get(name, "") + redact(text)
+            terminal.write(f"==> {name} <==\n" * (name != last) + "\n".join(text.splitlines()))
+            last = name
+        terminal.answer({"run_id": found.run_id if found else run, "logs": texts})
+
+
+def cancel(
+    run: RunId,
+    reason: Annotated[str, typer.Option(help="Goes on the record.")] = "",
+    as_json: AsJson = False,
+    verbose: Verbose = False,
+) -> None:
+    """Stop a run that is running or queued, on whichever host. It frees the card and promotes nothing."""
+    with command(as_json=as_json, verbose=verbose) as terminal:
+        from dropgate.operations import deciding
+        from dropgate.registry.store import Registry
+
+        done = deciding.cancel(Registry(), run, reason)
+        said = "has stopped" if done.stopped else "is cancelled, and stops as soon as its host hears of it"
+        terminal.answer(done.model_dump(), plain(f"Run {done.run_id} ({done.model}) {said}. Nothing is promoted."))
+
+
+def reject(
+    run: RunId,
+    reason: Annotated[str, typer.Option(help="Goes on the record.")],
+    as_json: AsJson = False,
+    verbose: Verbose = False,
+) -> None:
+    """Turn down a pass that waits for approval."""
+    with command(as_json=as_json, verbose=verbose) as terminal:
+        from dropgate.operations import deciding
+        from dropgate.registry.store import Registry
+
+        closed = deciding.reject(Registry(), run, reason)
+        said = f"Run {closed.run_id} ({closed.name}) is rejected. If it is triaged again, it will wait for approval."
+        terminal.answer(closed.model_dump(), plain(said))
