@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from operator import itemgetter
 
 import psutil
 import pytest
@@ -118,7 +119,7 @@ def test_runs_on_workers_are_seen_followed_and_cancelled_from_another_host(fleet
         lambda: sorted(run["state_type"] for run in fleet.flow_runs("triage")[-3:]) == ["CANCELLED", "FAILED", "FAILED"]
     )
     assert (worker_with_an_engine(), fleet.incumbent().version) == (None, "4")
-    assert [(seen := status())[name] for name in ("running", "queued", "findings")] == [[]] * 3
+    assert itemgetter("running", "queued", "findings")(status()) == ([], [], [])
 
     edited = json.loads((fleet.folder / "site.yaml").read_text()) | {"sweep": {"search": True}}
     (fleet.folder / "edited.yaml").write_text(json.dumps(edited))

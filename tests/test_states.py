@@ -67,7 +67,7 @@ def test_runs_and_versions_follow_the_alias(slot):
     assert "tool calls &#42;time&#42; out" in slot.says(second)[1]
     assert slot.page.startswith("**In production:** [version 1]") and "vllm serve acme/first" in slot.page
     assert re.findall(r"to version (\d)", slot.page) == ["1", "2", "1"]
-    assert "| 2 | rolled back | 0.500 |" in slot.page
+    assert "| 2 | rolled back | 0.500 |" in slot.page.replace("&emsp;", "")
     third = slot.put_in("acme/third")
     assert (slot.versions(), slot.says(third)[0]) == (["replaced", "rolled back", "in production"], "in production")
 
@@ -110,7 +110,7 @@ def test_a_rejection_stands_until_a_person_takes_the_candidate_after_all(slot):
     for run, reason, message in ((waits, " ", "needs a reason"), (held, "no", "dropgate rollback")):
         with pytest.raises(InputError, match=message):
             reject(slot.registry, run.run_id, reason)
-    with pytest.raises(InputError, match="not running.*dropgate reject"):
+    with pytest.raises(InputError, match=r"not running.*dropgate reject"):
         cancel(slot.registry, waits.run_id)
     assert reject(slot.registry, waits.run_id[:12].upper(), "its licence").state == "rejected"
     assert slot.says(waits)[0] == "rejected" and "its licence" in slot.says(waits)[1]

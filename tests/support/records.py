@@ -18,6 +18,7 @@ def passed(slot, model, **changes):
         verdict=Verdict.PASS,
         candidate=Candidate(model=model, commit="c" * 40, digest=model, engine=engine, flags=flags),
         tasks=(TaskResult(name="t", items=9, items_used=9, margin=2, score=0.5, verdict=Verdict.PASS),),
+        digest=model,
         started_s=time.time(),
         **{"model": model, "slot": slot, "suite": "s", "engine": "e", "host": "h", "gpu": "g"},
     ).model_copy(update=changes)

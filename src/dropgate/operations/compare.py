@@ -58,7 +58,7 @@ def read_run(registry: "Registry", run_id: str) -> dict[str, Side]:
         for item in (item for item in read_items(path) if item.task in sides):
             sides[item.task].stored[item.item] = item
             sides[item.task].scores[item.item], sides[item.task].documents[item.item] = item.score, item.document
-    if not sides:
+    if not (sides := {name: side for name, side in sides.items() if side.scores}):
         raise InputError(f"Run {run_id} has no task whose scores stand by themselves.")
     return sides
 
@@ -74,6 +74,11 @@ def compare(
 ) -> Comparison:
     if len(baseline) == len(candidate) == 1:  # Two files may be named anything; their documents must agree.
         baseline = dict(zip(candidate, baseline.values(), strict=True))
+    met = [
+        name for name in candidate if name in baseline and baseline[name].scores.keys() & candidate[name].scores.keys()
+    ]
+    if met and any(side.partial for side in (*baseline.values(), *candidate.values())):  # It never reached the others.
+        baseline, candidate = ({name: sides[name] for name in met} for sides in (baseline, candidate))
     if odd := sorted(baseline.keys() ^ candidate.keys()):
         raise InputError(f"Only one side has the task {some(odd)}.", "Compare the same suite, or two single files.")
     baseline, candidate, notes = dict(baseline), dict(candidate), []

@@ -29,13 +29,13 @@ from dropgate.outcome.run import Outcome, UnjudgedError
 from dropgate.pipeline.approval import still_stands
 from dropgate.pipeline.card import release_card, witness_for
 from dropgate.pipeline.job import WAITS, Job
+from dropgate.pipeline.notification import notification
 from dropgate.pipeline.terms import terms_of
 from dropgate.registry import promotion
 from dropgate.registry.live import LiveRun
 from dropgate.registry.markdown import run_description
 from dropgate.registry.outbox import Envelope, deliver_abandoned
-from dropgate.registry.report import FILE_NAME as REPORT
-from dropgate.registry.standing import RUNNING, at_its_end
+from dropgate.registry.standing import RUNNING
 from dropgate.registry.store import Registry
 from dropgate.staged import Part, Staged
 
@@ -237,13 +237,7 @@ class Run:
             if outcome.url:
                 create_link_artifact(outcome.url, "The run in MLflow")
         if outcome.verdict in settings.site.notify.verdicts and not settings.site.not_trusted:
-            standing, report = at_its_end(outcome), outcome.url and f"{outcome.url}/artifacts/{REPORT}"
-            subject = f"{outcome.verdict.value}: {outcome.kind} of {outcome.model} for {outcome.slot}"
-            decide = standing.command not in outcome.next_step and f"To put it in production: {standing.command}"
-            body = "\n".join(filter(None, (outcome.reason, outcome.next_step, decide or "", outcome.url)))
-            shared = {"kind", "verdict", "model", "commit", "slot", "stage", "reason", "promoted", "run_id", "url"}
-            fields = {"state": standing.state.value, "command": standing.command or None, "report_url": report}
-            notify(settings.site.notify, subject, body, outcome.model_dump(mode="json", include=shared) | fields)
+            notify(settings.site.notify, *notification(outcome))
 
     def _leave_interrupted(self) -> None:
         self._live.fall_silent()

@@ -6,7 +6,6 @@ from pathlib import PurePosixPath
 from dropgate.outcome.run import Outcome
 from dropgate.registry.history import History
 from dropgate.registry.listing import RunSummary
-from dropgate.registry.location import ui_address
 from dropgate.registry.markdown import MOST_CHARACTERS, as_code
 from dropgate.registry.markdown import as_markdown_text as text
 from dropgate.registry.presentation import WAITING, serve_commands
@@ -31,7 +30,7 @@ def home_page(
     """`judged` is the incumbent's record. MLflow folds all but the first lines, so those say the most."""
 
     def link(number: int) -> str:
-        return f"[version {number}]({ui_address()}/#/models/{slot}/versions/{number})"
+        return f"[version {number}](#/models/{slot}/versions/{number})"
 
     if held := history.incumbent:
         now = standings.get(held.version)
@@ -41,7 +40,7 @@ def home_page(
     else:
         head = "**Nothing is in production.** `dropgate status` says why."
     count = f"{len(waiting)} {'waits' if len(waiting) == 1 else 'wait'}" if waiting else "Nothing waits"
-    head += f"  \n[{count} for a decision]({ui_address()}{runs.table(WAITING)})."
+    head += f"  \n[{count} for a decision]({_within(runs.table(WAITING))})."
     serving = (
         ["**To serve it**", as_code(serve_commands(judged, judged.candidate))] if judged and judged.candidate else []
     )
@@ -53,9 +52,14 @@ def home_page(
     return page[:MOST_CHARACTERS]
 
 
+def _within(address: str) -> str:
+    """Every host writes this page, and each may know the server by another name."""
+    return address[address.index("#") :]
+
+
 def _waiting(waiting: Sequence[RunSummary], runs: Runs) -> Iterator[str]:
     for run in waiting:
-        yield f"- [{text(run.name)}]({runs.url(run.run_id)}): `{run.standing.command if run.standing else ''}`"
+        yield f"- [{text(run.name)}]({_within(runs.url(run.run_id))}): `{run.standing.command if run.standing else ''}`"
 
 
 def _moves(history: History, rows: int) -> Iterator[str]:
@@ -72,8 +76,10 @@ def _scores(versions: Sequence[Version], standings: Mapping[int, Standing], rows
     """A task that was graded in another way, or on other items, has a column of its own."""
     shown = sorted(versions, key=lambda version: -version.version)[:rows]
     tasks = list(dict.fromkeys(task for version in shown for task in version.scores))[:TASKS]
-    lines = [["Version", "State", *(text(task.rsplit("/", 3)[0]) for task in tasks)], ["---"] * (2 + len(tasks))]
+    lines = [["Version", "State", *(text(task.rsplit("/", 3)[0]) for task in tasks)]]
     for version in shown:
         scores = (f"{version.scores[task]:.3f}" if task in version.scores else "" for task in tasks)
         lines.append([str(version.version), standings[version.version].state.value, *scores])
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+    # MLflow draws no space between cells, or after a table.
+    drawn = [f"| {' | '.join(f'{cell}&emsp;' for cell in cells)} |" for cells in (*lines, [""] * len(lines[0]))]
+    return "\n".join([drawn[0], "|:---" * len(lines[0]) + "|", *drawn[1:]])

@@ -14,6 +14,7 @@ from dropgate.fit.plan import Plan
 from dropgate.gate.explain import show_difference, show_score, show_unparsed
 from dropgate.gate.task import TaskResult
 from dropgate.outcome.run import Outcome
+from dropgate.registry.location import ui_address
 from dropgate.registry.standing import Standing, in_utc
 
 FILE_NAME = "report.html"
@@ -47,6 +48,11 @@ def render(outcome: Outcome, flips: Sequence[Flip], standing: Standing | None = 
         started=in_utc(outcome.started_s),
         longest_s=max((stage.seconds for stage in outcome.stages), default=0) or 1,
     )
+
+
+def address_alone(run_id: str) -> str:
+    """As a file of its own. On a phone, MLflow's frame around it leaves it no room."""
+    return f"{ui_address()}/get-artifact?path={FILE_NAME}&run_uuid={run_id}"
 
 
 def _marks(task: TaskResult) -> Marks | None:
