@@ -69,7 +69,7 @@ def _forms(checkpoint: Checkpoint) -> Counter[str]:
 
 def _calibration(outcome: Outcome, name: str | None) -> str:
     told = next((finding.message for finding in outcome.findings if finding.code == "calibration"), name)
-    return told.replace(name, _public(name)) if told and name else "none needed"
+    return told.removeprefix("Calibrated on ").replace(name, _public(name)) if told and name else "none needed"
 
 
 def _public(name: str) -> str:

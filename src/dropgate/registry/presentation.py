@@ -29,7 +29,7 @@ def leaderboard_tags() -> dict[str, str]:
     views = {
         LEADERBOARD: {"selectedColumns": [*columns, *scores]},
         WAITING: {
-            "selectedColumns": ["tags.`slot`", "tags.`decide`", *scores],
+            "selectedColumns": ["tags.`slot`", "tags.`decide`"],
             "searchFilter": "tags.state = 'waiting'",
         },
     }
