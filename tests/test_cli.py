@@ -42,4 +42,4 @@ def test_every_commands_example_is_one_that_it_takes():
 
 def test_the_shell_completes_commands():
     asked = {"_DROPGATE_COMPLETE": "complete_bash", "COMP_WORDS": "dropgate re", "COMP_CWORD": 1}
-    assert set(run(env=asked).stdout.split()) == {"rehearse", "report"}
+    assert set(run(env=asked).stdout.split()) == {"rehearse", "reject", "report"}
