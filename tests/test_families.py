@@ -235,3 +235,15 @@ def test_the_budget_goes_to_the_layer_that_suffers(families, tmp_path):
     values.flush()
     output = converted(folder, "nvfp4-mixed@4")[1]
     assert [each for each, t in output.tensors.items() if t.dtype == "F8_E4M3" and "scale" not in each] == [name]
+
+
+@pytest.mark.parametrize(
+    ("family", "recipe"), [("qwen3_moe", MIXED), long("llama4", MIXED), long("mixtral", "nvfp4-gptq")]
+)
+def test_a_model_that_memory_cannot_hold_is_converted_from_disk_to_the_same_bytes(
+    families, family, recipe, monkeypatch, tmp_path
+):
+    wanted, attempt = converted(families[family], recipe)[1], converter._attempt
+    monkeypatch.setattr(converter, "_attempt", lambda job, *rest: attempt(job | {"device_map": "disk"}, *rest))
+    output = converted(shutil.copytree(families[family], tmp_path / "copy"), recipe)[1]
+    assert all(stored_bytes(output, name) == stored_bytes(wanted, name) for name in wanted.tensors)

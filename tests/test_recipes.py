@@ -162,6 +162,13 @@ def test_a_plan_stays_within_the_budget_and_never_parts_what_vllm_fuses(tmp_path
         assert len({mixed.scheme_of(name) for name in mixed.plain.matrices if f"{layer}.mlp.experts" in name}) == 1
 
 
+def test_a_budget_that_leaves_nothing_in_nvfp4_declares_none(tiny):
+    """Its run would otherwise wait for an NVFP4 kernel to show in the log."""
+    source, recipe = tiny.read(), load_recipe("nvfp4@30")
+    block = planned(source, recipe, recipe.ignoring(source.tensors, 2)).config["quantization_config"]
+    assert block["format"] == "float-quantized" and "nvfp4" not in json.dumps(block)
+
+
 def test_a_kept_layer_is_named_under_any_wrapper_and_no_other_is():
     experts = target_of(Unit(("model.language_model.layers.1.mlp.experts.0.up_proj",), 0, 0, 0))
     named = ["language_model.model.layers.1.mlp.experts.7.down_proj", "model.layers.1.experts.0.w1"]

@@ -10,6 +10,7 @@ import pytest
 
 from dropgate.evaluation.items import read_items
 from dropgate.evaluation.reference import ReferenceAnswers
+from dropgate.operations.activity import bring_up_to_date
 from dropgate.outcome.sweep import Result
 from dropgate.registry.store import Registry
 from dropgate.serving.service import last_served
@@ -89,6 +90,19 @@ def test_every_stored_document_is_read(release, home, monkeypatch):
         each.version: each.candidate_id for each in versions
     }
     assert len(versions) == len(mlflow.MlflowClient(f"sqlite:///{home}/mlflow.db").search_model_versions()) == 2
+
+
+def test_its_runs_and_versions_are_given_their_states(release, home, monkeypatch):
+    unpack(release / "home.tar.xz", home)
+    monkeypatch.setenv("DROPGATE_HOST", AS_ITS_OWNER["DROPGATE_HOST"])
+    bring_up_to_date(registry := Registry())
+    assert all(
+        run.tags["mlflow.note.content"].startswith(f"**State: {run.state}**") for run in registry.listing.search()
+    )
+    promoted = {run.tags["version"]: run.state for run in registry.listing.search("tags.promoted = 'true'")}
+    held = registry.models.held("chat").version
+    assert promoted == {str(held): "in production", str(3 - held): "rolled back"}
+    assert registry.connection.client.get_registered_model("chat").description.startswith("**In production:**")
 
 
 def test_an_operators_edited_copy_of_the_flows_runs(release, home, site, tiny, tmp_path):

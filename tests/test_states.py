@@ -76,6 +76,7 @@ def test_runs_and_versions_follow_the_alias(slot):
 def test_an_alias_moved_by_hand_shows_at_the_next_look(slot):
     first, second = slot.put_in("acme/first"), slot.put_in("acme/second")
     slot.client.set_registered_model_alias(slot.name, "production", "1")
+    slot.client.set_tag(second.run_id, "standing", "edited by hand")
     bring_up_to_date(slot.registry)
     assert [slot.says(first)[0], slot.says(second)[0]] == slot.versions() == ["in production", "rolled back"]
     slot.client.delete_registered_model_alias(slot.name, "production")

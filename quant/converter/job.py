@@ -43,6 +43,7 @@ class Job:
     options: dict[str, Any]
     only_quantises: bool
     """The recipe changes nothing but the layers that it quantises."""
+    device_map: str = "auto_offload"
 
     @cached_property
     def source(self) -> Source:
@@ -85,7 +86,7 @@ class Job:
                 folder,
                 dtype="auto",
                 use_safetensors=True,
-                device_map="auto_offload",
+                device_map=self.device_map,
                 offload_folder=Path(self.scratch, "offload"),
                 trust_remote_code=self.trust_remote_code,
             )

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from compressed_tensors.offload import set_onload_device
+from compressed_tensors.offload import disable_onloading, set_onload_device
 from compressed_tensors.quantization import preset_name_to_scheme
 from compressed_tensors.quantization.lifecycle.forward import forward_quantize
 from compressed_tensors.utils import patch_attr
@@ -48,7 +48,8 @@ class _Tap(torch.autograd.Function):  # type: ignore[misc]
 def measure(job: Job) -> None:
     model, inputs = job.model, load_file(job.inputs_file)
     set_onload_device(model, DEVICE)
-    model.requires_grad_(False)
+    with disable_onloading():  # A weight that wanted a gradient would be kept on the card until the way back.
+        model.requires_grad_(False)
     # Plain rounding stands for the recipe's own: it ranks the layers alike, and costs far less.
     rounds_inputs = job.schemes[0].input_activations is not None
     presets = {"nvfp4": "NVFP4" if rounds_inputs else "NVFP4A16", "fp8": "FP8_DYNAMIC"}

@@ -68,7 +68,9 @@ class Layout:
         budget_bytes = self.size_bytes * self.recipe.extra_percent / 100
         kept = choose(every, measured or stand_in(every), budget_bytes)
         in_fp8, as_they_are = ([target_of(unit) for unit in each] for each in kept)
-        return Layout(self.source, self.recipe.keeping(in_fp8, as_they_are), [*self.ignore, *as_they_are])
+        all_of_it = sum(len(unit.modules) for each in kept for unit in each) == len(self.groups)
+        recipe = self.recipe.keeping(in_fp8, as_they_are, all_of_it=all_of_it)
+        return Layout(self.source, recipe, [*self.ignore, *as_they_are])
 
     def _unit(self, modules: list[str]) -> Unit:
         def size(scheme: str | None) -> int:

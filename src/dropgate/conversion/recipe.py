@@ -100,12 +100,12 @@ class Recipe:
             settings["ignore"] = list(dict.fromkeys([*_patterns(settings.get("ignore")), *patterns]))
         return document
 
-    def keeping(self, in_fp8: Sequence[str], as_they_are: Sequence[str]) -> "Recipe":
-        """With its budget spent on these targets."""
+    def keeping(self, in_fp8: Sequence[str], as_they_are: Sequence[str], *, all_of_it: bool) -> "Recipe":
+        """With its budget spent on these targets. If nothing is left in NVFP4, the output does not claim any."""
         document = self.with_ignore(list(as_they_are))
         if in_fp8:
             (settings,) = _quantising(document)
-            settings["scheme"] = {"FP8_DYNAMIC": list(in_fp8), self.scheme: ["Linear"]}
+            settings["scheme"] = {"FP8_DYNAMIC": list(in_fp8)} | ({} if all_of_it else {self.scheme: ["Linear"]})
         return Recipe(self.name, document)
 
 

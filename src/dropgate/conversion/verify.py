@@ -98,7 +98,7 @@ def files_kept(facts: Facts) -> Iterator[Finding]:
 def size_as_predicted(facts: Facts) -> Iterator[Finding]:
     expected = facts.layout.size_bytes
     actual = sum(tensor.size_bytes for tensor in facts.output.tensors.values())
-    if abs(actual / expected - 1) > SIZE_TOLERANCE:
+    if not -SIZE_TOLERANCE <= actual / expected - 1 <= SIZE_TOLERANCE + facts.recipe.extra_percent / 100:
         yield block("conversion-size", f"The weights have {actual:,} bytes, and should have about {expected:,.0f}.")
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import Literal
 
@@ -105,15 +106,13 @@ def _summary(run: Run) -> RunSummary:
     plain = {
         name: tags.get(name, "") for name in ("model", "kind", "host", "slot", "verdict", "stage", "reason", "state")
     }
-    kinds: dict[str, type[Frozen]] = {STANDING_TAG: Standing, DECISION_TAG: Decision, PULSE_TAG: Pulse}
-    return RunSummary.model_validate(
-        {
-            "run_id": run.info.run_id,
-            "name": run.info.run_name,
-            "promoted": tags.get("promoted") == "true",
-            "started_s": run.info.start_time / 1000,
-            "tags": run.data.params | tags,
-            **plain,
-            **{name: kind.model_validate_json(tags[name]) for name, kind in kinds.items() if tags.get(name)},
-        }
-    )
+    known: dict[str, object] = {
+        "decision": Decision.model_validate_json(tags[DECISION_TAG]) if tags.get(DECISION_TAG) else None
+    }
+    with suppress(KeyError, ValueError):  # Anyone may edit a tag, and these two are written again.
+        known["standing"] = Standing.model_validate_json(tags[STANDING_TAG])
+    with suppress(KeyError, ValueError):
+        known["pulse"] = Pulse.model_validate_json(tags[PULSE_TAG])
+    known |= {"run_id": run.info.run_id, "name": run.info.run_name, "started_s": run.info.start_time / 1000}
+    known |= {"promoted": tags.get("promoted") == "true", "tags": run.data.params | tags}
+    return RunSummary.model_validate(plain | known)

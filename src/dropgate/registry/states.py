@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 
 from dropgate import progress
-from dropgate.errors import DropgateError, InputError
+from dropgate.errors import InputError
 from dropgate.findings import Verdict
 from dropgate.registry.connection import Connection
 from dropgate.registry.history import History
@@ -32,8 +32,8 @@ class States:
         """Of one slot, or of all and of runs from before there were states. Its trouble is only told."""
         try:
             self._refresh(slot)
-        except DropgateError as error:
-            progress.say(f"The states in MLflow may be out of date until the next `dropgate status`. {error.message}")
+        except Exception as error:  # The alias may just have moved, and that is what the caller must hear.
+            progress.say(f"The states in MLflow may be out of date until the next `dropgate status`. {error}")
 
     def _refresh(self, only: str | None) -> None:
         within = [f"tags.slot = '{only}'"] if only else []
