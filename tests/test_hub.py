@@ -36,6 +36,19 @@ def test_tensors_are_known_before_any_weights_arrive(hub, tiny):
     assert hub.sent["model.safetensors"] <= 64 * 1024
 
 
+def test_a_mirror_that_lists_only_branches_is_pinned_to_the_commit_that_was_listed(hub, tiny):
+    whole = fetch().source
+    hub.after_a_branch_is_listed = lambda: None
+    assert fetch().source == fetch("acme/tiny@main").source == fetch(f"acme/tiny@{COMMIT}").source == whole
+    newer = hub.publish("acme/tiny", tiny.folder)
+    assert fetch().source.commit == newer
+    with pytest.raises(InputError, match="no revision"):
+        fetch(f"acme/tiny@{COMMIT}")
+    hub.after_a_branch_is_listed = lambda: hub.publish("acme/tiny", tiny.folder)
+    with pytest.raises(TransientError, match="changed while"):
+        fetch()
+
+
 def test_the_pull_takes_only_what_is_needed_and_only_once(hub, tiny):
     assert pull(fetch()) == (tiny.folder / "model.safetensors").stat().st_size
     assert "pytorch_model.bin" not in hub.sent

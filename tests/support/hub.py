@@ -31,6 +31,8 @@ class Hub(ThreadingHTTPServer):
         self.weight_faults = []
         """`half` or `flip`, one each, for the next downloads of weights."""
         self.locked = set()
+        self.after_a_branch_is_listed = None
+        """With it, commits cannot be looked up, as on some mirrors."""
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def publish(self, name, folder, age_s=86400, **info):
@@ -61,7 +63,11 @@ class _Handler(BaseHTTPRequestHandler):
         self.commit = hub.heads[repo][0] if revision in (None, "main") else revision
         if (folder := hub.commits.get((repo, self.commit))) is None:
             return self._json({"error": "Invalid rev id"}, 404, "RevisionNotFound")
+        if hub.after_a_branch_is_listed and verb in ("tree", "revision") and revision != "main":
+            return self._respond(404, {"Content-Length": 0}, b"")
         if verb == "tree":
+            if hub.after_a_branch_is_listed:
+                hub.after_a_branch_is_listed()
             return self._json(
                 [_entry(folder, file) for file in folder.rglob("*") if file.is_file()] + hub.extra_entries
             )

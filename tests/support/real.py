@@ -4,9 +4,9 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-from huggingface_hub import snapshot_download
 
 from dropgate.checkpoint.metadata import read_checkpoint, resolve
+from dropgate.checkpoint.pull import pull
 from dropgate.checkpoint.source import parse_reference
 from dropgate.pipeline import fitting, inspection, preparation
 from dropgate.pipeline.job import plan_job
@@ -15,8 +15,8 @@ SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def copy_of(model, folder):
-    snapshot = snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "merges.txt"])
-    shutil.copytree(snapshot, folder, copy_function=shutil.copyfile)
+    pull(checkpoint := read_checkpoint(resolve(parse_reference(model))))
+    shutil.copytree(checkpoint.folder, folder, copy_function=shutil.copyfile)
     return Path(folder)
 
 

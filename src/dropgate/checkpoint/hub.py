@@ -1,5 +1,6 @@
 """The one module that speaks to the Hugging Face hub."""
 
+import functools
 import io
 import re
 from collections.abc import Iterator
@@ -24,6 +25,7 @@ from dropgate.progress import Advance
 from dropgate.values import fingerprint
 
 TIMEOUT_S = 60
+COMMIT = re.compile(r"[0-9a-f]{40}")
 SHA256 = re.compile(r"[0-9a-f]{64}")
 """The hub masks checksums in a gated repo that may not be read."""
 
@@ -38,11 +40,8 @@ def resolve(reference: Reference) -> Source:
     """Pin the repo to a commit and list its files."""
     if constants.HF_HUB_OFFLINE:
         return _resolve_offline(reference)
-    api = hf.HfApi()
     with _explained(reference.name, reference.revision):
-        info = api.model_info(reference.name, revision=reference.revision, timeout=TIMEOUT_S)
-        # Mirrors often leave sizes out of the model's info, but not out of its tree.
-        tree = list(api.list_repo_tree(reference.name, revision=info.sha, recursive=True))
+        info, tree = _listed(reference.name, reference.revision)
     files = {
         entry.path: SourceFile(
             name=entry.path,
@@ -59,6 +58,27 @@ def resolve(reference: Reference) -> Source:
     for revision in (reference.revision, info.sha):
         paths.write_atomically(_listing_path(reference.name, revision), source.model_dump_json())
     return source
+
+
+def _listed(repo: str, revision: str | None) -> tuple[hf.ModelInfo, list[Any]]:
+    """Mirrors often leave sizes out of the model's info, but not out of its tree. Some list only branches, though they
+    send files by commit: the branch's tree is then the commit's, if the branch stood there before and after."""
+    api = hf.HfApi()
+    info_at = functools.partial(api.model_info, repo, timeout=TIMEOUT_S)
+    try:
+        info = info_at(revision=revision)
+        return info, list(api.list_repo_tree(repo, revision=info.sha, recursive=True))
+    except errors.HfHubHTTPError as error:
+        if error.response.status_code != 404 or isinstance(error, errors.RepositoryNotFoundError):
+            raise
+        branch = None if revision and COMMIT.fullmatch(revision) else revision
+        info = info_at(revision=branch)
+        if revision not in (branch, info.sha):
+            raise
+    tree = list(api.list_repo_tree(repo, revision=branch, recursive=True))
+    if info_at(revision=branch).sha != info.sha:
+        raise TransientError(f"{repo} changed while its files were being listed.")
+    return info, tree
 
 
 def heads(author: str) -> list[Head]:
