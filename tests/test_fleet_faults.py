@@ -58,10 +58,9 @@ def test_a_run_that_reaches_the_windows_end_stops_and_resumes_in_the_next(fleet)
         production = {"role": "production", "window": f"{start}-{end} UTC"}
         fleet.write_site(on_fake_engine(fleet.folder), hosts={"prod": production})
 
-    set_window(-60, 25)
-    successor = fleet.command("triage", "acme/model", "--here", "--detach", "--vllm-arg=--seed=1", host="prod")[
-        "flow_run_id"
-    ]
+    set_window(-60, 45)  # Ample for the stages before the boot, which never ends.
+    arguments, env = ("--here", "--detach", "--vllm-arg=--seed=1"), fleet.on("prod") | {"BOOT_SECONDS": 3000}
+    successor = run_json("triage", "acme/model", *arguments, code=0, env=env)["flow_run_id"]
     stopped = fleet.command("status")["recent"][0]
     assert (stopped["verdict"], "next window" in stopped["reason"]) == ("error", True)
     queued = fetched(f"{fleet.prefect}/flow_runs/{successor}")
@@ -69,7 +68,7 @@ def test_a_run_that_reaches_the_windows_end_stops_and_resumes_in_the_next(fleet)
     assert datetime.fromisoformat(queued["next_scheduled_start_time"]).timestamp() > time.time() + 23 * 3600
     set_window(-60, 3600)
     fetched(f"{fleet.prefect}/flow_runs/{successor}/set_state", {"state": {"type": "SCHEDULED"}, "force": True})
-    fleet.keep_running("prod", "worker")
+    fleet.keep_running("prod", "worker", BOOT_SECONDS=0)
     wait_for(lambda: fleet.incumbent().version == "2")
     assert fleet.client.get_run(fleet.incumbent().run_id).data.tags["host"] == "prod"
 
@@ -104,8 +103,15 @@ def test_runs_on_workers_are_seen_followed_and_cancelled_from_another_host(fleet
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda model: fleet.command("triage", model, "--detach"), models))
     # The tests' hosts share one card, so one boots, one waits for that, and one waits for a worker.
+    wait_for(worker_with_an_engine)
     seen = wait_for(
-        lambda: (now := status()) and len(now["queued"]) == 2 and now["running"][0]["stage"] == "boot" and now
+        lambda: (
+            (now := status())
+            and [run["stage"] for run in now["running"]] == ["boot"]
+            and len(now["queued"]) == 2
+            and now
+        ),
+        180,
     )
     (booting,), (for_card, for_worker) = seen["running"], seen["queued"]
     assert ("holds the card" in for_card["why"], for_worker["why"]) == (True, "It waits for its turn on one or two.")

@@ -3,7 +3,7 @@
 It builds prompts with the model's own template and tokenizer, and answers "It is 4." to them all, unless the model's
 generation_config.json says otherwise:
 
-    boot_seconds, boot_error   it starts late, or dies at its start; so does the variable BOOT_ERROR, as a broken host
+    boot_seconds, boot_error   it starts late, or dies at its start; BOOT_SECONDS and BOOT_ERROR are the host's
     right                      it answers "It is 5." to "number N" from this N on
     dies_at                    it exits at that N, if the file that FAKE_DEATH names is not there, and makes that file
     item_seconds               each such item takes this long
@@ -113,7 +113,7 @@ def serve(folder, port, name):
             self.wfile.write(text.encode())
 
     Path("/proc/self/comm").write_text("VLLM::Fake")
-    time.sleep(settings.get("boot_seconds", 0))
+    time.sleep(float(os.environ.get("BOOT_SECONDS", settings.get("boot_seconds", 0))))
     ThreadingHTTPServer.request_queue_size = 4096
     ThreadingHTTPServer(("127.0.0.1", port), Handler).serve_forever()
 
