@@ -2,6 +2,7 @@
 
 import unicodedata
 from dataclasses import replace
+from functools import cache
 
 import regex
 
@@ -59,10 +60,23 @@ def holds(answer: str, reply: str) -> bool:
         after = rf"(?!{SPACED}|'t\b|\+\+|#)" * _is_spaced(wanted[-1:])
         if regex.fullmatch(r"-?[\d,]*\.?\d+", wanted):  # A unit may follow, and zeros that change nothing.
             after = "0*" * ("." in wanted) + r"(?!\d|[.,/]0*[1-9]|,000|(?:st|nd|rd|th)\b)"
-        if wanted and regex.search(before + regex.escape(wanted) + after, folded(text), regex.V1):
+        if wanted and _between(before, wanted, after, folded(text)):
             return True
     return False
 
 
+def _between(before: str, wanted: str, after: str, text: str) -> bool:
+    """Only the edges are patterns, which are few: to compile one for each answer costs a millisecond."""
+    start = text.find(wanted)
+    while start >= 0 and not (_edge(before).match(text, start) and _edge(after).match(text, start + len(wanted))):
+        start = text.find(wanted, start + 1)
+    return start >= 0
+
+
+@cache
+def _edge(pattern: str) -> "regex.Pattern[str]":
+    return regex.compile(pattern, regex.V1)
+
+
 def _is_spaced(character: str) -> bool:
-    return regex.match(SPACED, character, regex.V1) is not None
+    return _edge(SPACED).match(character) is not None
