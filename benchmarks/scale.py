@@ -3,7 +3,6 @@
 Run: python -m benchmarks.scale
 """
 
-import gc
 import multiprocessing
 import os
 import re
@@ -25,7 +24,7 @@ from dropgate.gate.task import Score
 from dropgate.pipeline.fitting import fit
 from dropgate.pipeline.inspection import inspect, resolve
 from dropgate.pipeline.job import plan_job
-from dropgate.processes import RARE_COLLECTION
+from dropgate.processes import collect_rarely
 from dropgate.registry.store import Registry
 from tests.support.records import delivered, passed
 from tests.support.tiny import tiny_moe, write_hollow
@@ -89,7 +88,7 @@ def memory_mib(field: str) -> float:
 
 def measure(case: Callable[[Path, int], Work], count: int) -> tuple[float, float]:
     """CPU seconds, and how far resident memory rose."""
-    gc.set_threshold(RARE_COLLECTION)  # As the command does.
+    collect_rarely()  # As the command does.
     for size in (60, count):  # The first is so that imports are in neither figure.
         with tempfile.TemporaryDirectory() as scratch:
             os.environ.update(DROPGATE_HOME=scratch, DROPGATE_CACHE=scratch)

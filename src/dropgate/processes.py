@@ -1,5 +1,6 @@
 """Child processes that cannot outlive this one."""
 
+import gc
 import os
 import socket
 import subprocess
@@ -30,6 +31,12 @@ SECRET_PREFIXES = (
     "AWS_SECRET",
     "AWS_SESSION",
 )
+
+
+def collect_rarely() -> None:
+    """Prefect, MLflow and a suite's items are millions of objects that live to the end. To go through them again for
+    each older generation costs seconds, and a larger share of the time the more there are."""
+    gc.set_threshold(RARE_COLLECTION, 100)
 
 
 def child_environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:

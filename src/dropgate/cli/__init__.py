@@ -23,7 +23,7 @@ from dropgate.cli import (
     triage,
     upgrades,
 )
-from dropgate.processes import NO_TELEMETRY, RARE_COLLECTION
+from dropgate.processes import NO_TELEMETRY, collect_rarely
 
 app = typer.Typer(
     help="Triage new LLM checkpoints: does it fit, does it work, is it good?\n\n"
@@ -97,8 +97,7 @@ def _options(
 
 def main() -> None:
     os.environ.update(NO_TELEMETRY)
-    # Prefect and MLflow make millions of objects that live to the end. Collecting among them costs seconds.
-    gc.set_threshold(RARE_COLLECTION)
+    collect_rarely()
     try:
         app(prog_name="dropgate")
     finally:

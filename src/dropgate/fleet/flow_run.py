@@ -1,6 +1,5 @@
 """How a worker starts a run: Prefect's own engine, in a process that does not outlive the worker."""
 
-import gc
 import logging
 import os
 import runpy
@@ -11,7 +10,7 @@ from uuid import UUID
 
 from dropgate import progress
 from dropgate.fleet.orchestrator import WORKERS_RUN
-from dropgate.processes import RARE_COLLECTION
+from dropgate.processes import collect_rarely
 
 
 def _die_with(worker: int) -> None:
@@ -21,7 +20,7 @@ def _die_with(worker: int) -> None:
 
 
 if __name__ == "__main__":
-    gc.set_threshold(RARE_COLLECTION)
+    collect_rarely()
     threading.Thread(target=_die_with, args=(os.getppid(),), daemon=True).start()
     from dropgate.fleet.liveness import beat  # It imports Prefect, which takes seconds.
 
