@@ -57,6 +57,13 @@ def test_the_pull_takes_only_what_is_needed_and_only_once(hub, tiny):
     assert not +hub.sent
 
 
+def test_shards_are_scanned_as_they_arrive(tmp_path):
+    pull(checkpoint := fetch())
+    (memo,) = (tmp_path / "cache/scans").iterdir()
+    written = memo.stat().st_mtime_ns
+    assert (scan(checkpoint).findings, memo.stat().st_mtime_ns) == ((), written)
+
+
 def test_the_digest_is_that_of_the_same_files_in_a_folder(tiny):
     checkpoint = fetch()
     pull(checkpoint)

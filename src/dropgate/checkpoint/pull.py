@@ -1,13 +1,13 @@
 """Fetching the weights."""
 
 import shutil
-from concurrent.futures import Future
-from threading import Semaphore, Thread
+from threading import Semaphore
 
 from dropgate import progress
-from dropgate.checkpoint import hub
+from dropgate.checkpoint import hub, scan
 from dropgate.checkpoint.metadata import Checkpoint
 from dropgate.errors import InfrastructureError
+from dropgate.threads import side_by_side
 from dropgate.values import GIB
 
 SPARE_BYTES = GIB // 2
@@ -20,7 +20,7 @@ def bytes_to_pull(checkpoint: Checkpoint) -> int:
 
 
 def pull(checkpoint: Checkpoint) -> int:
-    """Returns the number of bytes that had to be fetched."""
+    """Returns the number of bytes that had to be fetched. Each shard is scanned as it arrives."""
     source = checkpoint.source
     if source.commit is None:
         return 0
@@ -32,22 +32,15 @@ def pull(checkpoint: Checkpoint) -> int:
             "Free some space, or point HF_HOME at a larger disk.",
         )
     hub.note_use(source, fetched=needed > 0)
-    turns = Semaphore(PARALLEL_FILES)
+    turns, scanners = Semaphore(PARALLEL_FILES), Semaphore(scan.PARALLEL_FILES)
 
-    def fetch(name: str, done: Future[None], advance: progress.Advance) -> None:
-        try:
-            with turns:
-                hub.download(source, name, advance)
-            done.set_result(None)
-        except Exception as error:
-            done.set_exception(error)
+    def fetch(name: str) -> None:
+        with turns:
+            hub.download(source, name, advance)
+        if needed:
+            with scanners:
+                scan.scan_ahead(checkpoint, name)
 
-    # Daemon threads, not a pool: Ctrl-C must not wait for gigabytes to arrive.
     with progress.bar("downloading", needed, "bytes") as advance:
-        results: dict[str, Future[None]] = {shard.name: Future() for shard in checkpoint.shards}
-        for name, done in results.items():
-            Thread(target=fetch, args=(name, done, advance), daemon=True).start()
-        for failure in [done.exception() for done in results.values()]:
-            if failure:
-                raise failure
+        side_by_side(fetch, (shard.name for shard in checkpoint.shards))
     return needed

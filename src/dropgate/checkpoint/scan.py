@@ -1,8 +1,10 @@
 """After the pull: the checkpoint's digest, and what its tensors' values show."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from threading import Semaphore
 
 from dropgate import paths, progress
 from dropgate.checkpoint.config import ModelConfig
@@ -14,9 +16,12 @@ from dropgate.damage import read_stored
 from dropgate.errors import FilesChangedError, TransientError
 from dropgate.findings import Finding, block, some, warn
 from dropgate.staged import Staged
+from dropgate.threads import side_by_side
 from dropgate.values import fingerprint
 
 SCAN_FORMAT = 2
+PARALLEL_FILES = min(os.cpu_count() or 1, 8)
+"""Hashing is the slow part, and takes a core for each file."""
 WAIT = "Run it again once the files are at rest, or on a copy that nothing writes to."
 MASK = re.compile(r"attn\.bias$|masked_bias$|mask$|(in|out)put_(min|max)$")
 """Buffers in which infinity is a proper value."""
@@ -27,12 +32,25 @@ def scan(checkpoint: Checkpoint) -> Staged[str]:
     """The value is the digest: the same for the same files, from the hub or in a folder."""
     tensors = {shard.name: shard.tensors for shard in checkpoint.shards}
     total = sum(checkpoint.source.files[name].size_bytes for name in checkpoint.files)
+    turns = Semaphore(PARALLEL_FILES)
+
+    def one(name: str) -> FileScan:
+        with turns:
+            return _scan_verified(checkpoint, name, tensors.get(name, {}), advance)
+
     with progress.bar("scanning", total, "bytes") as advance:
-        scans = {name: _scan_verified(checkpoint, name, tensors.get(name, {}), advance) for name in checkpoint.files}
+        scans = side_by_side(one, checkpoint.files)
     digest = fingerprint({name: result.sha256 for name, result in scans.items()})
     seen = list(scans.values())
     findings = (*_values(seen), *judge_scales(checkpoint, seen), *_tied_head(checkpoint, seen))
     return Staged(digest, f"{len(checkpoint.tensors):,} tensors, digest {digest[:12]}", findings)
+
+
+def scan_ahead(checkpoint: Checkpoint, name: str) -> None:
+    """Of one shard, for `scan` to find remembered. Whatever goes wrong here is for `scan` to meet and to report."""
+    tensors = next(shard.tensors for shard in checkpoint.shards if shard.name == name)
+    with suppress(FilesChangedError, OSError):
+        _scan_remembered(checkpoint, name, tensors, lambda _: None)
 
 
 @contextmanager
