@@ -29,6 +29,11 @@ CHOICES = [
     {"text": "A triangle has ", "choices": ["nine sides", "three sides"], "label": 1},
     {"text": "Cows give us", "choices": ["wool", "milk", "honey"], "label": 1},
     {"text": "The opposite of up is", "choices": ["down", "high"], "label": 1},
+    {"text": "Which is red?\nA. Blood\nB. Snow\nAnswer:", "choices": ["A", "B", "Q"], "label": 0},
+    *(
+        {"text": f"Which is {n}?\nA. {n + 1}\nB. {n}\nAnswer:", "choices": ["A", "B", "Q"], "label": 1}
+        for n in range(20)
+    ),
 ]
 
 

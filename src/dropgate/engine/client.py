@@ -13,7 +13,6 @@ from typing import Annotated, Any, Self, TypeVar
 
 import aiohttp
 from pydantic import AfterValidator
-from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, stop_after_attempt
 
 from dropgate import cancelling, stopping
 from dropgate.errors import EngineHungError, EngineLostError, RequestRefusedError
@@ -156,10 +155,20 @@ class Client:
         reason = choice.get("finish_reason") or "stop"
         return Completion(text=choice["text"], finish_reason=reason, tokens=_tokens(answer))
 
-    async def logprobs(self, ids: Sequence[int]) -> list[tuple[float, bool]]:
-        """For each token after the first: its log-probability, and whether it was the likeliest."""
-        entries = [place[str(token)] for token, place in zip(ids[1:], await self._scored(ids, 0), strict=True)]
-        return [(float("nan" if e["logprob"] is None else e["logprob"]), e["rank"] == 1) for e in entries]
+    async def logprobs(self, ids: Sequence[int], first: int = 1) -> list[tuple[float, bool]]:
+        """For each token from that place on: its log-probability, and whether it was the likeliest."""
+        places = (await self._scored(ids, 0))[first - 1 :]
+        entries = [place[str(token)] for token, place in zip(ids[first:], places, strict=True)]
+        return list(map(_logprob, entries))
+
+    async def logprobs_after(self, head: Sequence[int], text: str) -> list[tuple[float, bool]] | None:
+        """The same for the tokens of `text` that follow `head`, with no call to tokenize it. None if it does not begin
+        with those."""
+        choice = await self._prompt_scored(text, 0, return_token_ids=True)
+        if (ids := choice.get("prompt_token_ids") or [])[: len(head)] != head:
+            return None
+        places = choice["prompt_logprobs"][len(head) :]
+        return [_logprob(place[str(token)]) for token, place in zip(ids[len(head) :], places, strict=True)]
 
     async def top_logprobs(self, ids: Sequence[int], top: int) -> list[dict[int, float]]:
         """For each token after the first: itself, and the likeliest tokens in its place."""
@@ -181,8 +190,11 @@ class Client:
         return list(map(number, found["tokens"])), places
 
     async def _scored(self, ids: Sequence[int], top: int) -> list[Json]:
-        request = {"prompt": ids, "max_tokens": 1, "temperature": 0, "prompt_logprobs": top}
-        return list((await self._post("/v1/completions", request))["choices"][0]["prompt_logprobs"][1:])
+        return list((await self._prompt_scored(ids, top))["prompt_logprobs"][1:])
+
+    async def _prompt_scored(self, prompt: str | Sequence[int], top: int, **options: Any) -> Any:
+        request = {"prompt": prompt, "max_tokens": 1, "temperature": 0, "prompt_logprobs": top, **options}
+        return (await self._post("/v1/completions", request))["choices"][0]
 
     async def counters(self) -> dict[str, float]:
         """vLLM's Prometheus figures, summed over their labels."""
@@ -198,21 +210,23 @@ class Client:
         return await self._send(path, body, raw=False)
 
     async def _send(self, path: str, body: Json, *, raw: bool) -> Any:
-        retrying = AsyncRetrying(
-            retry=retry_if_exception(_worth_retrying),
-            stop=stop_after_attempt(self._attempts),
-            wait=self._pause_s,
-            reraise=True,
-        )
+        """tenacity would add a fifth to the CPU time of every call."""
+        body = {"model": self._endpoint.name, **body}
         try:
-            return await retrying(self._attempt, path, {"model": self._endpoint.name, **body}, raw)
+            for failures in range(self._attempts - 1):
+                try:
+                    return await self._attempt(path, body, raw)
+                except Exception as error:
+                    if not _worth_retrying(error):
+                        raise
+                    await asyncio.sleep(self._pause_s(error, failures))
+            return await self._attempt(path, body, raw)
         except (aiohttp.ClientError, json.JSONDecodeError) as error:
             raise EngineLostError(f"The engine stopped answering ({type(error).__name__}: {error}).") from error
 
-    def _pause_s(self, state: RetryCallState) -> float:
-        error = state.outcome.exception() if state.outcome else None
+    def _pause_s(self, error: Exception, failures: int) -> float:
         asked_s = error.retry_after_s if isinstance(error, RequestRefusedError) else 0
-        return min(max(asked_s, 0.25 * 2.0 ** (state.attempt_number - 1)), 60)
+        return min(max(asked_s, 0.25 * 2.0**failures), 60)
 
     async def _attempt(self, path: str, body: Json, raw: bool) -> Any:
         async def exchange() -> Any:
@@ -255,6 +269,10 @@ def _finished(answer: Any, who: str) -> Any:
         if re.search("abort|error|resource|timeout|cancel", ended := str(choice.get("finish_reason"))):
             raise RequestRefusedError(f"{who} ended a request with the reason {ended!r}.", 500)
     return answer
+
+
+def _logprob(entry: Json) -> tuple[float, bool]:
+    return float("nan" if entry["logprob"] is None else entry["logprob"]), entry["rank"] == 1
 
 
 def _tokens(answer: Json) -> int:

@@ -1,14 +1,12 @@
 """Turns one of lm-eval's requests into calls to the engine, and the answer into a reply."""
 
-import math
 from typing import Any
-
-from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from dropgate.engine.candidate import Candidate, Sampling
 from dropgate.engine.client import Client, Completion
 from dropgate.engine.replies import is_degenerate, split_thinking
-from dropgate.errors import InfrastructureError, RequestRefusedError
+from dropgate.errors import RequestRefusedError
+from dropgate.evaluation.likelihood import Likelihoods, too_long
 from dropgate.evaluation.requests import Reply, Request
 
 SERVER_STOP_STRINGS = 4
@@ -16,43 +14,13 @@ SERVER_STOP_STRINGS = 4
 TASK_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
-class _Likelihoods:
-    def __init__(self, client: Client, context_tokens: int, prefix_id: int) -> None:
-        self._client, self._context_tokens, self._prefix_id = client, context_tokens, prefix_id
-
-    async def ask(self, request: Request) -> Reply:
-        if request.kind == "loglikelihood":
-            return await self._likelihood(*await self._encode_pair(request.text, request.continuation))
-        ids = await self._client.tokenize(request.text, special=False)
-        windows = get_rolling_token_windows(ids, self._prefix_id, self._context_tokens - 2, context_len=1)
-        parts = [await self._likelihood(*make_disjoint_window(window)) for window in windows]
-        return Reply(logprob=sum(part.logprob for part in parts))
-
-    async def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
-        """Split where lm-eval splits: trailing space belongs to the continuation."""
-        if not context:
-            return [self._prefix_id], await self._client.tokenize(continuation, special=False)
-        whole = await self._client.tokenize(context + continuation, special=True)
-        head = await self._client.tokenize(context.rstrip(), special=True) or [self._prefix_id]
-        return head, whole[len(head) :]
-
-    async def _likelihood(self, context: list[int], continuation: list[int]) -> Reply:
-        ids = [*context, *continuation]
-        if len(ids) >= self._context_tokens:
-            raise _too_long(len(ids) + 1, self._context_tokens)
-        scored = (await self._client.logprobs(ids))[len(context) - 1 :]
-        total = sum(logprob for logprob, _ in scored)
-        if not math.isfinite(total):
-            raise RequestRefusedError("vLLM returned a log-probability that is not a number.", 422)
-        return Reply(logprob=total, greedy=all(likeliest for _, likeliest in scored))
-
-
 class Sender:
     def __init__(self, client: Client, candidate: Candidate, prefix_id: int) -> None:
         """`prefix_id` stands before a text that has no context: BOS, or EOS where there is none, as in lm-eval."""
         self._client = client
         self._candidate = candidate
-        self._likelihoods = _Likelihoods(client, candidate.context_tokens, prefix_id)
+        plain = not any(flag in candidate.flags for flag in ("--logprobs-mode", "--max-logprobs"))
+        self._likelihoods = Likelihoods(client, candidate.context_tokens, prefix_id, by_next_token=plain)
 
     async def ask(self, request: Request) -> Reply:
         return await (self._generate if request.kind == "generate_until" else self._likelihoods.ask)(request)
@@ -70,7 +38,7 @@ class Sender:
             if error.status != 400 or (room := await self._room_left(request)) >= options["max_tokens"]:
                 raise
             if room < request.options["max_gen_toks"]:
-                raise _too_long(context - room + request.options["max_gen_toks"], context) from None
+                raise too_long(context - room + request.options["max_gen_toks"], context) from None
             completion = await _send(self._client, request, options | {"max_tokens": room})
         return reply_from(completion, stops, reasons=sampling.reasons)
 
@@ -88,7 +56,7 @@ class RemoteSender:
 
     def __init__(self, client: Client, sampling: Sampling, context_tokens: int, prefix_id: int) -> None:
         self._client, self._sampling = client, sampling
-        self._likelihoods = _Likelihoods(client, context_tokens, prefix_id)
+        self._likelihoods = Likelihoods(client, context_tokens, prefix_id)
 
     async def ask(self, request: Request) -> Reply:
         if request.kind != "generate_until":
@@ -122,13 +90,6 @@ async def _send(client: Client, request: Request, options: dict[str, Any]) -> Co
     if request.messages:
         return await client.chat(request.messages, **options, **_continuing(request))
     return await client.complete(request.text, **options)
-
-
-def _too_long(tokens: int, context_tokens: int) -> InfrastructureError:
-    return InfrastructureError(
-        f"An item needs {tokens:,} tokens, and the context holds {context_tokens:,}.",
-        "Prompts are never cut: raise the slot's needs.context, or use fewer examples.",
-    )
 
 
 def _continuing(request: Request) -> dict[str, bool]:
