@@ -1,18 +1,28 @@
-"""How many items the gate needs to find a 10-point drop, and how often it stops wrongly at the margin's edge.
+"""How many items the gate needs to find a drop, by what its bets know, and how often it stops wrongly.
 
 Run: python -m benchmarks.early_stop
 """
 
 import statistics
 
-from tests.support.simulation import pairs, play
+import numpy as np
+
+from tests.support.simulation import play, with_earlier_runs
 
 ORDERS = 500
+CASES = {
+    "10 points of 1,319": (1319, 171, 40),
+    "10 points of 12,032": (12032, 1564, 361),
+    "1.97 points": (1319, 118, 92),
+}
 
 if __name__ == "__main__":
-    for items in (1319, 12032):
-        dropped = [pairs(items, round(0.13 * items), round(0.03 * items))]
-        used = [play(dropped, seed, "fail")[1] for seed in range(ORDERS)]
-        print(f"10-point drop in {items:,} items: median {statistics.median(used):.0f}")
-    wrong = sum(play([pairs(1319, 118, 92)], seed, "fail")[0] != "pass" for seed in range(ORDERS))
-    print(f"a drop of 1.97 points in 1,319 items: stopped wrongly in {wrong} of {ORDERS} orders")
+    print("| Drop | Nothing | The baseline | And five earlier runs |")
+    for case, sizes in CASES.items():
+        task, earlier = with_earlier_runs(np.random.default_rng(0), *sizes)
+        cells = []
+        for known in ({("0", False): None}, None, earlier):
+            verdicts, used = zip(*(play([task], seed, "fail", earlier=known) for seed in range(ORDERS)), strict=True)
+            passes = play([task])[0] == "pass"
+            cells.append(f"{verdicts.count('fail')} wrong stops" if passes else f"{statistics.median(used):.0f} items")
+        print(f"| {case} | {' | '.join(cells)} |", flush=True)

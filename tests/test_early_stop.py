@@ -9,12 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dropgate.evaluation.suite import find_suite, load_suite
+from dropgate.gate.expectation import Earlier
 from dropgate.gate.forecast import SURELY_SIGNIFICANT
 from dropgate.gate.paired import ALPHA, Z, interval, p_value_of_drop
 from dropgate.gate.suite import Gate
-from dropgate.gate.task import Rule, Score, judge_task
+from dropgate.gate.task import UNASKED, Rule, Score, judge_task
 from tests.support.command import SHARED
-from tests.support.simulation import RIGHT, WRONG, drawn, pairs, play
+from tests.support.simulation import RIGHT, WRONG, drawn, pairs, play, with_earlier_runs
 
 
 @pytest.mark.slow
@@ -38,11 +39,55 @@ def test_an_early_stop_is_wrong_at_most_5_percent_of_the_time(tasks, options, wh
     assert 1 - verdicts.count(whole) / len(verdicts) <= 0.05
 
 
-@pytest.mark.parametrize(("items", "share"), [(1319, 1 / 5), (12032, 1 / 40)])
-def test_a_ten_point_drop_is_found_in_a_small_share_of_the_items(items, share):
-    runs = [play([pairs(items, round(0.13 * items), round(0.03 * items))], seed, "fail") for seed in range(41)]
-    assert {verdict for verdict, _ in runs} == {"fail"}
-    assert statistics.median(used for _, used in runs) <= share * items
+@pytest.mark.slow
+@pytest.mark.parametrize("misleading", [False, True])
+def test_nor_is_it_wrong_more_often_with_earlier_runs_even_if_they_mislead(misleading):
+    task, earlier = with_earlier_runs(np.random.default_rng(0), lost=118, gained=92)
+    if misleading:
+        earlier = {("0", False): Earlier.of([[1 - score.value for score in task[0]]] * 8)}
+    assert [play([task], seed, "fail", earlier=earlier)[0] for seed in range(200)].count("pass") >= 190
+
+
+def test_a_ten_point_drop_is_found_sooner_the_more_is_known():
+    def median(earlier):
+        runs = [play([task], seed, "fail", earlier=earlier) for seed in range(201)]
+        assert {verdict for verdict, _ in runs} == {"fail"}
+        return statistics.median(used for _, used in runs)
+
+    task, earlier = with_earlier_runs(np.random.default_rng(0))
+    both, baseline, nothing = map(median, (earlier, None, {("0", False): None}))
+    assert both <= 120 and both < baseline < nothing
+
+
+def test_and_as_soon_in_a_large_task():
+    assert statistics.median(play([pairs(12032, 1564, 361)], seed, "fail")[1] for seed in range(21)) <= 12032 / 60
+
+
+SCORES = st.sampled_from([RIGHT, WRONG, WRONG, Score(0.0, unparsed=1, in_doubt=1), Score(0.0, cut_thinking=1)])
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=150)
+@given(
+    st.lists(st.tuples(SCORES, SCORES, st.integers(1, 40)), min_size=1, max_size=4), st.integers(0, 9), st.booleans()
+)
+def test_a_baseline_that_answers_later_changes_no_verdict(kinds, seed, may_cut):
+    ours, theirs = ([kind[side] for kind in kinds for _ in range(kind[2])] for side in (0, 1))
+    rules = [Rule(name="t", items=len(ours), margin=5, floor=0.5)]
+
+    def gate(baseline, **options):
+        made = Gate(
+            rules, baseline, seed=seed, stop_on="fail", may_cut=may_cut, earlier={("t", False): None}, **options
+        )
+        for index, score in enumerate(ours):
+            made.add("t", index, score)
+        return made
+
+    first, alone, later = gate({"t": theirs}), gate({}, awaited=[("t", False)]), gate({"t": [UNASKED] * len(ours)})
+    assert not alone.failed or (first.failed and first.items_counted <= alone.items_counted)
+    assert (alone.results()[0].verdict == "fail", later.items_counted) == (alone.failed, 0)
+    for index, score in enumerate(theirs):
+        later.add_theirs(("t", False), index, score)
+    assert later.results() == first.results()
 
 
 def test_a_conversion_that_beats_the_incumbent_still_fails_against_its_source():
@@ -157,3 +202,15 @@ def test_real_gsm8k_pairs(baseline, candidate, verdict):
     early = [play(task, seed, "either") for seed in range(20)]
     assert [found for found, _ in early].count(verdict) >= 19
     assert statistics.median(used for _, used in early) < 1319
+
+
+@pytest.mark.skipif(not (SHARED / "gsm8k").exists(), reason="the real pairs in ../shared/gsm8k are absent")
+def test_real_earlier_runs_save_items():
+    rows = list(csv.DictReader((SHARED / "gsm8k/correct.csv").read_text().splitlines()))
+    task = [[[Score(float(row[system])) for row in rows] for system in ("6b_finetuning", "175b_finetuning")]]
+    runs = Earlier.of([[float(row[system]) for row in rows] for system in ("6b_verification", "175b_verification")])
+    used = [
+        statistics.mean(play(task, seed, "fail", earlier={("0", False): known})[1] for seed in range(100))
+        for known in (runs, Earlier(), None)
+    ]
+    assert used[0] < used[1] < used[2]

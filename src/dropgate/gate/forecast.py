@@ -6,9 +6,10 @@ lies under its tangent, which makes each of them follow from a statement about a
 """
 
 import math
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 
-from dropgate.gate.betting import Bet
+from dropgate.gate.betting import Bet, Hints
 from dropgate.gate.paired import ALPHA, Z
 from dropgate.gate.task import MOST_CUT_SHARE, Cause, Rule, Score, Strictness, allowed_bound, with_benefit_of_doubt
 
@@ -21,6 +22,30 @@ Measure = Callable[[Score, Score], float]
 """From an item's score and the baseline's, which is its own where there is none."""
 Condition = tuple[Measure, float, float]
 """A measure, the mean that it must exceed, and its lowest value."""
+Outlook = Sequence[tuple[float, float]]
+"""For every item, the baseline's score and what the candidate's is expected to be."""
+
+
+class _OfDrop:
+    """A measure that is concave in the drop, and so is least at a score of 0 or 1."""
+
+    def __init__(self, rule: Rule, of: Callable[[float], float]) -> None:
+        self._sign, self._of = rule.sign, of
+
+    def __call__(self, ours: Score, theirs: Score) -> float:
+        return self._of(self._sign * (theirs.value - ours.value))
+
+    def guess(self, theirs: float, expected: float) -> float:
+        at_0, at_1 = self._ends(theirs)
+        return at_0 + expected * (at_1 - at_0)
+
+    def hints(self, outlook: Outlook) -> Hints:
+        kinds = Counter(outlook)
+        mean = math.fsum(self.guess(*kind) * items for kind, items in kinds.items()) / len(outlook)
+        return Hints(mean, min(min(self._ends(kind[0])) - self.guess(*kind) for kind in kinds))
+
+    def _ends(self, theirs: float) -> tuple[float, float]:
+        return self._of(self._sign * theirs), self._of(self._sign * (theirs - 1))
 
 
 def can_forecast(rule: Rule) -> bool:
@@ -45,6 +70,7 @@ class Forecast:
         pass_alpha: float,
         fail_level: float = ALPHA,
         pass_margins: float = 1,
+        outlook: Outlook = (),
     ) -> None:
         """The alphas are the chances of a wrong forecast, and `fail_level` is that of the gate's own test. A pass is
         forecast only with a drop of at most `pass_margins`."""
@@ -52,25 +78,35 @@ class Forecast:
         few_cut: list[Condition] = [(lambda score, _: -score.cut_thinking, -MOST_CUT_SHARE, -1)] * may_cut
         failing = {"below-floor": [_past_floor(rule, -rule.sign)], "regression": _regressed(rule, fail_level)}
         self._outcomes = {
-            cause: _bets(rule, [*failing[cause], *few_cut], fail_alpha) for cause in ways_to_fail(rule, paired=paired)
+            cause: _bets(rule, [*failing[cause], *few_cut], fail_alpha, outlook)
+            for cause in ways_to_fail(rule, paired=paired)
         }
         if pass_alpha and can_forecast(rule):
-            self._outcomes[""] = _bets(rule, [*_passing(rule, paired, strictness, pass_margins), *few_cut], pass_alpha)
+            passing = [*_passing(rule, paired, strictness, pass_margins), *few_cut]
+            self._outcomes[""] = _bets(rule, passing, pass_alpha, outlook)
         self.known: Cause | None = None
         """Why it will fail; empty when it will pass; None while that is open."""
 
-    def see(self, score: Score, baseline: Score | None) -> None:
+    def see(self, score: Score, baseline: Score | None, expected: float = 0) -> None:
+        """`expected` is this item's, as in the outlook."""
         theirs = baseline or score
         at_best = with_benefit_of_doubt(self._rule, score, theirs)
         for cause, bets in self._outcomes.items():
             for measure, bet in bets:
-                bet.see(measure(at_best if cause else score, theirs))
+                guess = measure.guess(theirs.value, expected) if isinstance(measure, _OfDrop) else 0
+                bet.see(measure(at_best if cause else score, theirs), guess)
             if self.known is None and all(bet.won for _, bet in bets):
                 self.known = cause
 
 
-def _bets(rule: Rule, conditions: list[Condition], alpha: float) -> list[tuple[Measure, Bet]]:
-    return [(measure, Bet(mean=mean, lowest=low, items=rule.items, alpha=alpha)) for measure, mean, low in conditions]
+def _bets(rule: Rule, conditions: list[Condition], alpha: float, outlook: Outlook) -> list[tuple[Measure, Bet]]:
+    def hints(measure: Measure) -> Hints | None:
+        return measure.hints(outlook) if outlook and isinstance(measure, _OfDrop) else None
+
+    return [
+        (measure, Bet(mean=mean, lowest=low, items=rule.items, alpha=alpha, hints=hints(measure)))
+        for measure, mean, low in conditions
+    ]
 
 
 def _past_floor(rule: Rule, sign: int) -> Condition:
@@ -83,16 +119,11 @@ def _tangent(rule: Rule, roots: float) -> tuple[float, float]:
     return roots * root / 2 / rule.items, roots / (2 * root)
 
 
-def _of_drop(rule: Rule, measure: Callable[[float], float]) -> Measure:
-    sign = rule.sign
-    return lambda ours, theirs: measure(sign * (theirs.value - ours.value))
-
-
 def _regressed(rule: Rule, level: float) -> list[Condition]:
     offset, slope = _tangent(rule, SURELY_SIGNIFICANT * math.sqrt(math.log(level, ALPHA)))
     return [
-        (_of_drop(rule, lambda drop: drop), rule.margin / 100, -1),
-        (_of_drop(rule, lambda drop: drop - slope * drop**2), offset, -1 - slope),
+        (_OfDrop(rule, lambda drop: drop), rule.margin / 100, -1),
+        (_OfDrop(rule, lambda drop: drop - slope * drop**2), offset, -1 - slope),
     ]
 
 
@@ -102,8 +133,8 @@ def _passing(rule: Rule, paired: bool, strictness: Strictness, margins: float) -
         # Either of the gate's bounds is at most (net loss + Z x root(T) + Z squared) / items.
         offset, slope = _tangent(rule, Z)
         room = allowed_bound(rule, strictness) / 100 - offset - Z**2 / rule.items
-        conditions.append((_of_drop(rule, lambda drop: -drop), -margins * rule.margin / 100, -1))
-        conditions.append((_of_drop(rule, lambda drop: -drop - slope * drop**2), -room, -1 - slope))
+        conditions.append((_OfDrop(rule, lambda drop: -drop), -margins * rule.margin / 100, -1))
+        conditions.append((_OfDrop(rule, lambda drop: -drop - slope * drop**2), -room, -1 - slope))
     if paired and rule.extracts:
         conditions.append((lambda ours, theirs: ours.unparsed - theirs.unparsed, -rule.margin / 100, -1))
         conditions.append((lambda ours, theirs: theirs.unparsed - ours.unparsed, -rule.margin / 100, -1))

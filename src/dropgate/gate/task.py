@@ -70,6 +70,10 @@ class Score(NamedTuple):
     """The part of that which might hold one: replies that are neither empty nor a loop."""
 
 
+UNASKED = Score(math.nan)
+"""In the place of an item that a baseline has not answered."""
+
+
 class SliceResult(Frozen):
     name: str
     value: str
