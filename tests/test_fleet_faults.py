@@ -29,6 +29,10 @@ def fleet(tmp_path_factory):
         yield fleet
 
 
+def text_of(path):
+    return path.read_text() if path.exists() else ""
+
+
 def worker_with_an_engine():
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
@@ -118,6 +122,8 @@ def test_runs_on_workers_are_seen_followed_and_cancelled_from_another_host(fleet
     assert "--served-model-name" in wait_for(
         lambda: fleet.command("logs", booting["run_id"][:8], host="prod")["logs"].get("engine.log")
     )
+    for host in ("one", "two"):
+        wait_for(lambda host=host: "GiB fetched; " in text_of(fleet.folder / host / "lookahead.log"))
     assert "sandbox" in fleet.command("cancel", booting["run_id"], code=2, host="lent")["error"]
     for each in (for_worker, for_card, booting):
         assert fleet.command("cancel", each["run_id"][:8], host="prod")["stopped"]

@@ -1,7 +1,7 @@
 """The flow runs that Prefect holds for the workers: why each waits, and taking one back."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from uuid import UUID
 
@@ -59,6 +59,20 @@ def orders(site: Site) -> list[Order]:
         for run in runs
         if not (run.auto_scheduled and _due_s(run) > time.time())
     ]
+
+
+def next_triage(queues: Sequence[str], *, due_by_s: float) -> FlowRun | None:
+    """The one that has waited longest in those queues."""
+    wanted = filters.FlowRunFilter(
+        state=filters.FlowRunFilterState(type=filters.FlowRunFilterStateType(any_=[StateType.SCHEDULED])),
+        tags=filters.FlowRunFilterTags(all_=[POOL]),
+        work_queue_name=filters.FlowRunFilterWorkQueueName(any_=list(queues)),
+    )
+    triages = filters.FlowFilter(name=filters.FlowFilterName(any_=["triage"]))
+    with _prefect() as client:
+        order = FlowRunSort.NEXT_SCHEDULED_START_TIME_ASC
+        first = client.read_flow_runs(flow_filter=triages, flow_run_filter=wanted, sort=order, limit=1)
+    return next((run for run in first if _due_s(run) <= due_by_s), None)
 
 
 def withdraw(flow_run_id: str, why: str) -> None:

@@ -62,6 +62,7 @@ def work(site: Site) -> None:
     from dropgate.fleet.deployments import find_deployment
     from dropgate.fleet.liveness import requeue_silent_runs
     from dropgate.fleet.orchestrator import check_server
+    from dropgate.operations.lookahead import keep_looking_ahead
     from dropgate.registry.location import check_shared
 
     check_server()
@@ -81,6 +82,7 @@ def work(site: Site) -> None:
     threading.Thread(target=requeue_silent_runs, daemon=True).start()
     threading.Thread(target=_keep_telling, daemon=True).start()
     cards, errands = queues_of(site, name)
+    threading.Thread(target=keep_looking_ahead, args=(cards,), daemon=True).start()
     progress.say(f"{name} takes work from: {', '.join(cards + errands)}. Ctrl-C stops it.")
 
     async def both() -> None:
