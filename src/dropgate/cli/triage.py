@@ -1,5 +1,6 @@
 """`dropgate triage` and `dropgate adopt`."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
@@ -83,7 +84,20 @@ def run_to_verdict(terminal: Terminal, flow: str, job: "Job", *, detach: bool) -
 
     terminal.stage_began("starting Prefect")
     parameters = {**job.parameters, "here": job.here}
-    show_verdict(terminal, start_flow(job.settings.site, flow, Outcome, parameters, here=job.here, detach=detach))
+    meanwhile = partial(_begin, job) if flow == "triage" else None
+    options = {"here": job.here, "detach": detach}
+    show_verdict(terminal, start_flow(job.settings.site, flow, Outcome, parameters, meanwhile=meanwhile, **options))
+
+
+def _begin(job: "Job") -> None:
+    from dropgate.fleet.orchestrator import load_flow
+    from dropgate.pipeline.inspection import look_at_once
+
+    look_at_once(job.reference, job.exactly().settings)
+    load_flow("triage")
+    from dropgate.pipeline.baseline import on_slots_engine
+
+    on_slots_engine(job)  # Opens MLflow, which then stays open.
 
 
 def show_verdict(terminal: Terminal, outcome: "Outcome | HandedOver") -> NoReturn:

@@ -8,7 +8,7 @@ import sqlite3
 import sys
 import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from importlib.metadata import version
 from typing import Any
@@ -27,6 +27,11 @@ WORKERS_RUN = "PREFECT__FLOW_RUN_ID"
 
 
 def run_flow(name: str, **parameters: Any) -> Any:
+    return run_flow_with(name, parameters)
+
+
+def run_flow_with(name: str, parameters: Mapping[str, Any], meanwhile: Callable[[], None] | None = None) -> Any:
+    """`meanwhile` is called while an embedded server starts."""
     os.environ.update(NO_TELEMETRY)
     if os.environ.get("PREFECT_API_URL"):
         check_server()
@@ -37,6 +42,8 @@ def run_flow(name: str, **parameters: Any) -> Any:
         with FileLock(paths.home("prefect") / "start.lock"):
             _set_aside_if_damaged("SELECT count(*) FROM sqlite_master")
             server = stack.enter_context(_EmbeddedServer())
+            if meanwhile:
+                meanwhile()
             flow = load_flow(name)  # The imports take as long as the server's start, so they overlap.
             server.wait_until_ready()
         stack.enter_context(server.selected())

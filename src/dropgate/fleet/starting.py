@@ -1,6 +1,6 @@
 """Starting a flow from the command line. Prefect is imported late, so that an embedded server starts meanwhile."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from pydantic import BaseModel
@@ -9,14 +9,21 @@ from dropgate import progress
 from dropgate.config.site import Site
 from dropgate.errors import InfrastructureError, InputError
 from dropgate.fleet.deployments import HandedOver, find_deployment
-from dropgate.fleet.orchestrator import run_flow
+from dropgate.fleet.orchestrator import run_flow_with
 from dropgate.outcome.run import UnjudgedError
 
 M = TypeVar("M", bound=BaseModel)
 
 
 def start_flow(
-    site: Site, flow: str, kind: type[M], parameters: Mapping[str, Any], *, here: bool, detach: bool
+    site: Site,
+    flow: str,
+    kind: type[M],
+    parameters: Mapping[str, Any],
+    *,
+    here: bool,
+    detach: bool,
+    meanwhile: Callable[[], None] | None = None,
 ) -> M | HandedOver:
     """On a worker where there is a fleet, and otherwise in this process. With `detach` no worker is waited for."""
     answer: M | HandedOver
@@ -29,7 +36,7 @@ def start_flow(
         raise InputError("--detach needs a worker to run it.", "See `dropgate deploy` and `dropgate worker`.")
     else:
         try:
-            answer = run_flow(flow, **parameters)
+            answer = run_flow_with(flow, parameters, meanwhile)
         except UnjudgedError as error:
             answer = kind.model_validate(error.outcome)
     while isinstance(answer, HandedOver) and not detach:
