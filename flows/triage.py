@@ -1,20 +1,27 @@
 """Does this checkpoint fit, does it work, and is it good?"""
 
+from dataclasses import replace
+
 from prefect import flow
 
+from dropgate.engine.server import Launch
 from dropgate.errors import InfrastructureError
+from dropgate.evaluation.trace import stored_trace
+from dropgate.evaluation.workload import Workload
 from dropgate.fleet.dispatch import movable
 from dropgate.outcome.run import Outcome
-from dropgate.pipeline.baseline import baseline, on_slots_engine
+from dropgate.pipeline.baseline import Baseline, baseline, on_slots_engine
 from dropgate.pipeline.converting import SourceResults, convert, reference
 from dropgate.pipeline.fitting import dry_boot, fit
-from dropgate.pipeline.inspection import inspect, resolve
+from dropgate.pipeline.inspection import Inspection, inspect, resolve
 from dropgate.pipeline.job import Approval, Job, plan_job
+from dropgate.pipeline.plausibility import Until
 from dropgate.pipeline.preparation import prepare, pull, scan
 from dropgate.pipeline.routing import route
 from dropgate.pipeline.run import Run
 from dropgate.pipeline.screening import screen
-from dropgate.pipeline.trial import boot, drift, evaluate, probe, record
+from dropgate.pipeline.trial import boot, drift, evaluate, probe, record, resume
+from dropgate.pipeline.turns import no_items, until_decided, until_vouched
 
 MOST_ROUNDS = 5
 
@@ -62,18 +69,50 @@ def judge(job: Job) -> Outcome:
         workload = run.stage(prepare, job, inspection, fitted)
         run.stage(pull, inspection)
         launch = as_it_is = run.stage(scan, job, inspection, fitted, workload)
-        original = SourceResults()
         if fitted.recipe:
             launch = run.stage(convert, job, inspection, fitted, as_it_is, workload, run.bench)
             if job.screens:
                 run.stage(screen, job, as_it_is, launch, workload, run.bench)
-            original = run.stage(reference, job, inspection, as_it_is, workload, run.registry, run.bench)
-        incumbent = run.stage(baseline, job, inspection, launch, workload, run.registry, run.bench)
-        trial = run.stage(boot, job, inspection, launch, workload, incumbent, original, run.registry, run.bench)
-        if fitted.recipe:
+        take_turns(run, job, inspection, as_it_is if fitted.recipe else None, launch, workload)
+    # Leaving the block ran the last two stages, verdict and promote, however it was left.
+    return run.outcome
+
+
+def take_turns(
+    run: Run, job: Job, inspection: Inspection, source: Launch | None, launch: Launch, workload: Workload
+) -> None:
+    """The candidate has the card first. Its source and the incumbent follow, if they lack answers that are needed."""
+
+    def ask_source(until: Until | None) -> SourceResults:
+        if source is None:
+            return SourceResults()
+        return run.stage(reference, job, inspection, source, workload, run.registry, run.bench, until)
+
+    def ask_incumbent(until: Until | None) -> Baseline:
+        return run.stage(baseline, job, inspection, launch, workload, run.registry, run.bench, until)
+
+    def account_for_the_fail() -> None:
+        if original.pending and stored_trace(trial.evidence):
+            run.stage(drift, replace(trial, reference=ask_source(no_items)), run.bench)
+        if incumbent.awaited:
+            ask_incumbent(until_vouched(trial))
+
+    original, incumbent = ask_source(None), ask_incumbent(None)
+    trial = run.stage(boot, job, inspection, launch, workload, incumbent, original, run.registry, run.bench)
+    with run.before_a_fail(account_for_the_fail):
+        if source:
             run.stage(drift, trial, run.bench)
         run.stage(probe, trial, run.bench)
         run.stage(evaluate, job, trial, run.registry, run.bench)
-        run.stage(record, trial, run.bench)
-    # Leaving the block ran the last two stages, verdict and promote, however it was left.
-    return run.outcome
+        if trial.awaits and trial.tally.gate.settled:  # So that it need not be booted again.
+            run.stage(record, trial, run.bench)
+        if original.pending:
+            original = ask_source(until_decided(job, trial, source=True))
+            trial = run.stage(resume, job, trial, incumbent, original, run.bench)
+            run.stage(drift, trial, run.bench)
+            run.stage(evaluate, job, trial, run.registry, run.bench)
+    if incumbent.awaited:
+        incumbent = ask_incumbent(until_decided(job, trial, source=False))
+        trial = run.stage(resume, job, trial, incumbent, original, run.bench)
+        run.stage(evaluate, job, trial, run.registry, run.bench)
+    run.stage(record, trial, run.bench)

@@ -1,8 +1,10 @@
 """The runner and the client under faults, which a stand-in server injects. test_parity.py has the real engine."""
 
 import asyncio
+import random
 import re
 from contextlib import nullcontext
+from itertools import groupby
 
 import pytest
 from aiohttp import test_utils, web
@@ -16,7 +18,8 @@ from dropgate.engine.client import Client, Completion, Endpoint
 from dropgate.engine.environment import Engine
 from dropgate.errors import EngineLostError, InfrastructureError, RequestRefusedError
 from dropgate.evaluation import runner
-from dropgate.evaluation.requests import Reply
+from dropgate.evaluation.ordering import AHEAD_SHARE, prefixes_together
+from dropgate.evaluation.requests import Reply, Request
 from dropgate.evaluation.runner import Tally
 from dropgate.evaluation.sender import RemoteSender, Sender, reply_from
 from dropgate.evaluation.store import Evidence, evidence_key
@@ -93,6 +96,30 @@ def test_a_broken_model_is_stopped_early_and_its_empty_replies_are_counted(workl
     assert result.cut == result.empty == result.items_used < 12
     assert evaluate(workload, lambda _: 500, "fail") == (result, [])
     assert asked
+
+
+def about_documents(reply_tokens, documents=40):
+    asked = [(document, question) for document in range(documents) for question in range(5)]
+    return [
+        Request("generate_until", f"{document:03}" * 10_000 + f" {question}?", options={"max_gen_toks": reply_tokens})
+        for document, question in random.Random(0).sample(asked, len(asked))
+    ]
+
+
+def test_questions_on_one_long_document_are_sent_together():
+    sent = list(prefixes_together(requests := about_documents(16)))
+    assert sorted(request.key for request in sent) == sorted(request.key for request in requests)
+    assert len(list(groupby(request.text[:3] for request in sent))) == 40
+
+
+def test_but_not_so_far_ahead_that_an_early_stop_wastes_much():
+    sent = list(prefixes_together(requests := about_documents(50_000)))
+    assert sent != requests
+    assert all(sent.index(request) <= (1 + 1.1 * AHEAD_SHARE) * place + 1 for place, request in enumerate(requests))
+
+
+def test_a_prefix_that_stays_cached_moves_nothing():
+    assert list(prefixes_together(requests := about_documents(16, documents=3))) == requests
 
 
 THOUGHT = "First I add the two numbers, then I check the result against an estimate"

@@ -5,6 +5,7 @@ generation_config.json says otherwise:
 
     boot_seconds, boot_error   it starts late, or dies at its start; BOOT_SECONDS and BOOT_ERROR are the host's
     right                      it answers "It is 5." to "number N" from this N on
+    says                       its answer to all else; the variable VLLM_FAKE_SAYS is every model's to everything
     dies_at                    it exits at that N, if the file that FAKE_DEATH names is not there, and makes that file
     item_seconds               each such item takes this long
 
@@ -71,8 +72,10 @@ class Engine:
 
     def reply_to(self, body):
         time.sleep(body.get("sleep", 0))
+        if "VLLM_FAKE_SAYS" in os.environ:
+            return os.environ["VLLM_FAKE_SAYS"]
         if not (item := re.search(r"number (\d+)", json.dumps(body.get("messages")))):
-            return REPLY
+            return self.settings.get("says", REPLY)
         time.sleep(self.settings.get("item_seconds", 0))
         if int(item[1]) == self.settings.get("dies_at") and not (mark := Path(os.environ["FAKE_DEATH"])).exists():
             mark.touch()

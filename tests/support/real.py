@@ -20,10 +20,14 @@ def copy_of(model, folder):
     return Path(folder)
 
 
+def read_folder(folder):
+    return read_checkpoint(resolve(parse_reference(str(folder))))
+
+
 def add_noise(folder, strength, only="mlp"):
     """Gaussian noise on bfloat16 weights, `strength` times each tensor's own spread. Every value stays finite."""
     rng = np.random.default_rng(0)
-    for shard in read_checkpoint(resolve(parse_reference(str(folder)))).shards:
+    for shard in read_folder(folder).shards:
         for name, tensor in shard.tensors.items():
             if only in name and len(tensor.shape) == 2:
                 bits = np.memmap(folder / shard.name, "<u2", "r+", tensor.start, (tensor.elements,))

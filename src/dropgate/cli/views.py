@@ -106,7 +106,7 @@ def cost_view(cost: "Cost") -> Iterator[RenderableType]:
             for t in cost.tasks
         ]
         yield table(("task", "items", "requests", "prompt tokens", "drop it can see"), rows)
-        first = f", after {cost.baseline_items:,} for the incumbent" if cost.baseline_items else ""
+        first = f", and up to {cost.baseline_items:,} for the incumbent" if cost.baseline_items else ""
         yield plain(f"\nItems     {cost.items:,} of {cost.suite}{first}\nDownload  {cost.download_gib:.2f} GiB")
         if cost.hours is None:
             yield plain(f"Time      unknown: no run on {cost.gpu} has shown its pace")

@@ -46,12 +46,16 @@ class Bench:
         self._budget_s = budget_s
         self.budget_ends_s = math.inf
         """On the monotonic clock. It runs from the lease, so a wait for the card costs nothing."""
+        self.held_s = 0.0
+        """From the lease to its end, once that has come."""
         self._monitor = Monitor("")
         self._server: Server | None = None
         self._running: tuple[Launch, str] | None = None
         self._proven: set[Engine] = set()
         """Those that have served a model in this run."""
         self.figures = BootFigures()
+        self.boot_s = 0.0
+        """How long the last boot took."""
         self.failure: RootCause | None = None
         """Why the last boot failed."""
         self.deaths: list[RootCause] = []
@@ -99,6 +103,7 @@ class Bench:
         self.stop()
         self.lease(launch.machine, float(launch.placement.text("--gpu-memory-utilization") or DEFAULT_SHARE))
         self._check_window()
+        began = time.monotonic()
         with ExitStack() as files:
             files.enter_context(holding(launch.checkpoint, launch.candidate.checkpoint_digest))
             for each in launch.candidate.companions:
@@ -107,6 +112,7 @@ class Bench:
             result = self._server.wait_until_ready()
         if isinstance(result, BootFigures):
             self.figures, self.failure, self._running = result, None, (launch, log_name)
+            self.boot_s = time.monotonic() - began
             self._proven.add(launch.candidate.engine)
             return None
         self.stop()
@@ -180,8 +186,12 @@ class Bench:
     def lease(self, machine: Machine, free_share: float = DEFAULT_SHARE) -> None:
         if self._needs_lease:
             self._closes_s = self._leases.enter_context(lease(machine, free_share)) or math.inf
+            self._leases.callback(self._note_held, time.monotonic())
             self._needs_lease, self.budget_ends_s = False, time.monotonic() + self._budget_s
             self._monitor = self._leases.enter_context(Monitor(machine.visible))
+
+    def _note_held(self, since_s: float) -> None:
+        self.held_s = time.monotonic() - since_s
 
     def _check_window(self) -> None:
         if self.window_closed:

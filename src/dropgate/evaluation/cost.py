@@ -3,12 +3,9 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 
-from dropgate.evaluation.pace import PROMPT_TOKENS_A_REPLY_TOKEN, Pace, Spent
+from dropgate.evaluation.pace import PROMPT_TOKENS_A_REPLY_TOKEN, USED_SHARE, Pace, Spent
 from dropgate.evaluation.runner import Tally
 from dropgate.evaluation.workload import Workload
-
-USED_SHARE = 0.25
-"""Of a reply's limit, where no run has shown more."""
 
 
 def spent_on(tally: Tally, stored: Collection[str]) -> dict[str, Spent]:

@@ -75,4 +75,4 @@ def read_flips(path: Path | None) -> list[Flip]:
 
 
 def _answer(tally: "Tally", name: str, index: int) -> str:
-    return shown(tally.replies[tally.workload.tasks[name].items[index].requests[0].key].text)
+    return shown(tally.text_of(name, index))

@@ -4,6 +4,8 @@ from dropgate.values import Frozen
 
 PROMPT_TOKENS_A_REPLY_TOKEN = 10
 """That take as long. An assumption, which matters only between suites of unlike shape."""
+USED_SHARE = 0.25
+"""Of a reply's limit, where no run has shown more."""
 
 
 class Spent(Frozen):

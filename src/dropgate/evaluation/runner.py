@@ -4,18 +4,21 @@ import asyncio
 import math
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from dropgate import progress
 from dropgate.errors import EngineLostError, OverBudgetError, RequestRefusedError
+from dropgate.evaluation.ordering import prefixes_together
 from dropgate.evaluation.requests import Reply, Request
 from dropgate.evaluation.store import Evidence, ReplyWriter
 from dropgate.evaluation.workload import Workload
 from dropgate.gate.suite import Gate
-from dropgate.gate.task import Score
+from dropgate.gate.task import UNASKED, Score
 
 Ask = Callable[[Request], Awaitable[Reply]]
+Enough = Callable[[], bool]
+"""Whether to stop asking, though the gate is not settled."""
 Step = tuple[str, int]
 Arrival = tuple[Request, Reply] | Exception
 
@@ -23,7 +26,11 @@ Arrival = tuple[Request, Reply] | Exception
 class Tally:
     """A workload's progress: the replies so far, the items that they complete, and the gate that those feed."""
 
-    def __init__(self, workload: Workload, gate: Gate, replies: dict[str, Reply]) -> None:
+    def __init__(
+        self, workload: Workload, gate: Gate, replies: dict[str, Reply], known: Mapping[Step, Score] | None = None
+    ) -> None:
+        """`known` are scores that these replies have been given already."""
+        self._known = known or {}
         self.workload = workload
         self.gate = gate
         self.replies = replies
@@ -54,10 +61,15 @@ class Tally:
         self._score(dict.fromkeys(steps))
 
     def scores_by_task(self) -> dict[str, list[Score]]:
-        """Of a workload that was answered whole."""
         return {
-            rule.name: [self.scores[rule.name, index] for index in range(rule.items)] for rule in self.workload.rules
+            rule.name: [self.scores.get((rule.name, index), UNASKED) for index in range(rule.items)]
+            for rule in self.workload.rules
         }
+
+    def text_of(self, name: str, index: int) -> str:
+        """An item's first reply; empty if it has none."""
+        reply = self.replies.get(self._requests((name, index))[0].key)
+        return reply.text if reply else ""
 
     def _requests(self, step: Step) -> list[Request]:
         return self.workload.tasks[step[0]].items[step[1]].requests
@@ -69,7 +81,7 @@ class Tally:
         at_once = min((task.judge.choice.concurrency for task in tasks.values() if task.judge), default=1)
 
         def score(step: Step) -> Score:
-            return tasks[step[0]].score(step[1], self.replies)
+            return self._known.get(step) or tasks[step[0]].score(step[1], self.replies)
 
         with ThreadPoolExecutor(at_once) as pool:
             for start in range(0, len(ready), at_once):
@@ -80,14 +92,20 @@ class Tally:
                     self.gate.add(*step, self.scores[step])
 
 
-async def run(tally: Tally, ask: Ask, evidence: Evidence, concurrency: int, until_s: float = math.inf) -> None:
+def never() -> bool:
+    return False
+
+
+async def run(
+    tally: Tally, ask: Ask, evidence: Evidence, concurrency: int, until_s: float = math.inf, enough: Enough = never
+) -> None:
     """One queue for all tasks, so the engine never drains between them. A failed request raises; it is never scored.
 
     It starts with a quarter of the requests in flight and adds one with each reply, so that a badly broken model is
     judged on a small first batch. `until_s`, on the monotonic clock, is looked at only once another item counts,
     so a run that is resumed always gets further.
     """
-    requests = tally.missing()
+    requests = prefixes_together(list(tally.missing()))
     arrived: asyncio.Queue[Arrival] = asyncio.Queue()
     workers: list[asyncio.Task[None]] = []
 
@@ -107,7 +125,7 @@ async def run(tally: Tally, ask: Ask, evidence: Evidence, concurrency: int, unti
     with evidence.writer() as writer, progress.bar("evaluating", remaining, "items") as advance:
         workers += [asyncio.create_task(work(writer)) for _ in range(max(concurrency // 4, 1))]
         try:
-            while not tally.gate.settled:
+            while not (tally.gate.settled or enough()):
                 if time.monotonic() > until_s and tally.gate.items_counted > counted:
                     raise OverBudgetError(
                         f"{tally.gate.items_counted:,} of {len(tally.gate.order):,} items were answered."

@@ -11,7 +11,7 @@ from dropgate.engine.server import Launch
 from dropgate.evaluation import runner
 from dropgate.evaluation.flips import question_of
 from dropgate.evaluation.items import PROMPT_TAIL, ItemResult
-from dropgate.evaluation.runner import Tally
+from dropgate.evaluation.runner import Enough, Tally, never
 from dropgate.evaluation.sender import Sender
 from dropgate.evaluation.size import Size
 from dropgate.evaluation.store import Evidence
@@ -24,14 +24,16 @@ SPARE_FILES = 128
 """Each request in flight takes a socket."""
 
 
-def answer(bench: Bench, launch: Launch, rendering: Rendering, tally: Tally, evidence: Evidence) -> None:
+def answer(
+    bench: Bench, launch: Launch, rendering: Rendering, tally: Tally, evidence: Evidence, enough: Enough = never
+) -> None:
     facts = rendering.tokenizer
     prefix_id = next((id_ for id_ in (facts.bos_id, facts.eos_id) if id_ is not None), 0) if facts else 1
 
     async def work(client: Client) -> None:
         ask = Sender(client, launch.candidate, prefix_id).ask
         await runner.run(
-            tally, ask, evidence, concurrency(launch, bench.figures, tally.workload.size), bench.budget_ends_s
+            tally, ask, evidence, concurrency(launch, bench.figures, tally.workload.size), bench.budget_ends_s, enough
         )
 
     bench.use(work)

@@ -104,6 +104,8 @@ class Drifts(Part):
 class Endurance(Part):
     soak: Soak | None = None
     health: Health | None = None
+    card_held_s: float | None = None
+    """Without any wait for the card."""
 
 
 class Delivery(Part):

@@ -1,6 +1,6 @@
 """The incumbent's scores on this suite: from this host's store, else from MLflow, else by evaluating it again."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -12,19 +12,20 @@ from dropgate.engine.candidate import Candidate
 from dropgate.engine.server import Launch
 from dropgate.errors import FilesChangedError, InfrastructureError, InputError, TransientError
 from dropgate.evaluation import items
+from dropgate.evaluation.experience import keep_scores
 from dropgate.evaluation.flips import Answers, answers_of
 from dropgate.evaluation.runner import Tally
 from dropgate.evaluation.session import answer, item_results
 from dropgate.evaluation.store import Evidence, evidence_key
 from dropgate.evaluation.workload import Workload
-from dropgate.findings import hold, some, warn
+from dropgate.findings import Finding, hold, some, warn
 from dropgate.gate.suite import Gate
 from dropgate.gate.task import Score
 from dropgate.outcome.parts import EvidenceKeys, Incumbent
 from dropgate.pipeline.inspection import Inspection, inspection_of
 from dropgate.pipeline.job import Job
 from dropgate.pipeline.placement import launch_of
-from dropgate.pipeline.plausibility import FLOORS_ALONE, Record
+from dropgate.pipeline.plausibility import FLOORS_ALONE, Record, Until, until_whole
 from dropgate.pipeline.preparation import workload_for
 from dropgate.pipeline.settings import Settings
 from dropgate.pipeline.shared_replies import BASELINE_DEATHS_FILE, BASELINE_FILE, fetch_replies, sharing
@@ -50,12 +51,14 @@ class Baseline:
     """The engine may be broken, so no reply of this run's is kept for another."""
     rivals: Answers = field(default_factory=dict)
     """Its whole replies to the tasks that are judged head to head."""
+    awaited: Collection[str] = ()
+    """The tasks that it has yet to be asked."""
 
     @classmethod
     def of(cls, tally: Tally, history: Mapping[int, Mapping[str, float]], doubted: Collection[str] = ()) -> "Baseline":
         believed = {name: scores for name, scores in tally.scores_by_task().items() if name not in doubted}
         rivals = {
-            name: [tally.replies[item.requests[0].key].text for item in task.items]
+            name: [tally.text_of(name, index) for index in range(len(task.items))]
             for name, task in tally.workload.tasks.items()
             if task.rule.head_to_head
         }
@@ -73,8 +76,15 @@ def on_slots_engine(job: Job) -> Job:
 
 
 def baseline(
-    job: Job, inspection: Inspection, launch: Launch, workload: Workload, registry: Registry, bench: Bench
+    job: Job,
+    inspection: Inspection,
+    launch: Launch,
+    workload: Workload,
+    registry: Registry,
+    bench: Bench,
+    until: Until | None = until_whole,
 ) -> Staged[Baseline]:
+    """With no `until` it is not booted, and is awaited unless it has answered everything."""
     candidate, history = launch.candidate, registry.history.of(job.settings.slot_name)
     version, parts = history.incumbent, (seen_of(history),)
     findings = [*history.pulls_of(candidate)]
@@ -102,32 +112,44 @@ def baseline(
     record = Record(registry, version)
     tally = record.to_ask_again(stored_tally(workload, incumbent, evidence, registry))
     summary = f"version {version.version}, {version.model}"
-    if asked := not tally.gate.settled:
-        progress.say(f"Version {version.version} has no results for this suite, engine and card; evaluating it.")
+    if until is None and not tally.gate.settled:
+        findings += _mismatches(incumbent, candidate, workload, tally.workload)
+        summary += ", which is asked after the candidate"
+        return Staged(Baseline(awaited=tuple(tally.workload.tasks)), summary, tuple(findings), parts)
+    until = until or until_whole
+    if asked := not (tally.gate.settled or until(tally, record)()):
+        progress.say(f"Version {version.version} lacks results for this suite, engine and card; evaluating it.")
         booted = boot_incumbent(job, registry, version, incumbent, tally.workload, bench)
         if "images" in tally.workload.needs and not bench.use(takes_images):
             evidence.keep_note(TAKES_NO_IMAGES, "true")
             tally = stored_tally(workload, incumbent, evidence, registry)
         with sharing(job, registry, tally, evidence):
-            answer(bench, *booted, tally, evidence)
+            answer(bench, *booted, tally, evidence, until(tally, record))
         bench.stop()
+        keep_scores(tally, evidence)
         summary += ", evaluated again"
-    doubts = record.doubts(tally)
-    findings += doubts.values()
+    summary += as_far_as(tally)
+    doubts = record.doubts(tally) if tally.gate.settled else {}
+    findings += [*doubts.values(), *_mismatches(incumbent, candidate, workload, tally.workload)]
+    learnt = (*parts, attach_replies(tally, evidence, bench)) if asked and not doubts else parts
     if doubts:
         evidence.forget()
-    learnt = (*parts, attach_replies(tally, evidence, bench)) if asked and not doubts else parts
-    if unpaired := sorted(workload.tasks.keys() - tally.workload.tasks.keys()):
-        findings.append(
-            warn(
-                "no-baseline",
-                f"The incumbent lacks the context, tools or sight for {some(unpaired)}; only floors apply.",
-            )
-        )
-    if incumbent.chat and not candidate.chat:
-        findings.append(hold("base-replaces-chat", "A base model would replace one that chats.", "Use another slot."))
+        Evidence(evidence_key(candidate, launch.machine)).forget()
+        learnt = (*parts, EvidenceKeys(evidence=None))
     believed = Baseline.of(tally, registry.models.scores(job.settings.slot_name), doubts)
     return Staged(believed, summary, tuple(findings), learnt)
+
+
+def as_far_as(tally: Tally) -> str:
+    return "" if tally.gate.settled else f", as far as {len(tally.scores):,} of {len(tally.gate.order):,} items"
+
+
+def _mismatches(incumbent: Candidate, candidate: Candidate, workload: Workload, shared: Workload) -> Iterator[Finding]:
+    if unpaired := sorted(workload.tasks.keys() - shared.tasks.keys()):
+        message = f"The incumbent lacks the context, tools or sight for {some(unpaired)}; only floors apply."
+        yield warn("no-baseline", message)
+    if incumbent.chat and not candidate.chat:
+        yield hold("base-replaces-chat", "A base model would replace one that chats.", "Use another slot.")
 
 
 def seen_of(history: History) -> Incumbent:

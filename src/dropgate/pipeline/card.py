@@ -46,7 +46,9 @@ def release_card(
     except (InfrastructureError, OSError) as trouble:
         deaths, error = bench.deaths, error or trouble
     findings += apply_waivers([_died(deaths, outcome.kind)], settings.slot.waive) if deaths else ()
-    outcome = outcome.having(Endurance(health=health), Course(findings=tuple(findings)))
+    outcome = outcome.having(
+        Endurance(health=health, card_held_s=round(bench.held_s, 2)), Course(findings=tuple(findings))
+    )
     if fault := health and health.fault(machine.name):
         return _without_evidence(outcome), fault if isinstance(error, Exception | None) else error
     doubt = next((finding for finding in findings if finding.code in INCUMBENT_IN_DOUBT), None)

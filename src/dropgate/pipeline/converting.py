@@ -1,6 +1,6 @@
 """The stages that only a conversion has: making it, and evaluating the source that it is held against."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from dropgate import progress
@@ -12,6 +12,7 @@ from dropgate.engine.candidate import Conversion
 from dropgate.engine.server import Launch
 from dropgate.errors import InfrastructureError
 from dropgate.evaluation import items
+from dropgate.evaluation.experience import keep_scores
 from dropgate.evaluation.flips import Answers, answers_of
 from dropgate.evaluation.runner import Tally
 from dropgate.evaluation.session import answer, item_results
@@ -25,13 +26,14 @@ from dropgate.gate.drift import Trace
 from dropgate.gate.suite import Gate
 from dropgate.gate.task import Score
 from dropgate.outcome.parts import Identity, Savings
+from dropgate.pipeline.baseline import as_far_as
 from dropgate.pipeline.calibrating import calibration_for
 from dropgate.pipeline.fitting import Fitted
 from dropgate.pipeline.inspection import Inspection
 from dropgate.pipeline.job import Job
 from dropgate.pipeline.original import SOURCE_LOG, launch_of_source
 from dropgate.pipeline.placement import blame_for_card, launch_of, place, place_candidate
-from dropgate.pipeline.plausibility import Record
+from dropgate.pipeline.plausibility import Record, Until, until_whole
 from dropgate.pipeline.preparation import identity_of
 from dropgate.pipeline.shared_replies import sharing
 from dropgate.registry.store import Registry
@@ -46,6 +48,10 @@ class SourceResults:
     scores: Mapping[str, Sequence[Score]] | None = None
     trace: Trace | None = None
     answers: Answers = field(default_factory=dict)
+    awaited: Collection[str] = ()
+    """The tasks that it has yet to be asked."""
+    pending: bool = False
+    """It must still be booted, for those or for its trace."""
 
 
 def convert(
@@ -97,8 +103,15 @@ def convert(
 
 
 def reference(
-    job: Job, inspection: Inspection, source: Launch, workload: Workload, registry: Registry, bench: Bench
+    job: Job,
+    inspection: Inspection,
+    source: Launch,
+    workload: Workload,
+    registry: Registry,
+    bench: Bench,
+    until: Until | None = until_whole,
 ) -> Staged[SourceResults]:
+    """With no `until` it is not booted, unless in a sweep, where its answers serve every variant."""
     launch = launch_of_source(job, source, workload)
     if launch is None:
         message = "The source does not fit this bench even in FP8, so the conversion is not held against it."
@@ -107,15 +120,25 @@ def reference(
     record = Record(registry, None)
     tally = record.to_ask_again(Tally(workload, Gate(workload.rules, seed=workload.seed), evidence.replies()))
     trace = stored_trace(evidence)
-    if booted := trace is None or not tally.gate.settled:
+    if until is None and not job.in_sweep and not (trace and tally.gate.settled):
+        whole = tally.gate.settled
+        later = (
+            SourceResults(tally.scores_by_task(), answers=answers_of(tally))
+            if whole
+            else SourceResults(awaited=tuple(workload.tasks))
+        )
+        return Staged(replace(later, pending=True), "the source, which is asked after the conversion")
+    enough = (until or until_whole)(tally, record)
+    if booted := trace is None or not (tally.gate.settled or enough()):
         progress.say("Booting the source, which the conversion is held against.")
         if refusal := bench.boot(launch, SOURCE_LOG):
             message = f"The source does not run, so the conversion is not held against it. {refusal.message}"
             return Staged(SourceResults(), "none", (hold("no-reference", message, refusal.fix),))
         trace = trace or take_trace(bench, evidence)
         with sharing(job, registry, tally, evidence):
-            answer(bench, launch, inspection.rendering, tally, evidence)
+            answer(bench, launch, inspection.rendering, tally, evidence, enough)
         bench.stop()
+        keep_scores(tally, evidence)
     items.write_items(bench.folder / "source_items.jsonl", item_results(tally))
     findings: tuple[Finding, ...] = ()
     if "--quantization" in launch.candidate.flags:
@@ -125,8 +148,8 @@ def reference(
     summary = ("the source in FP8" if findings else "the source") + ("" if booted else ", from stored evidence")
     return Staged(
         SourceResults(tally.scores_by_task(), trace, answers_of(tally)),
-        summary,
-        (*findings, *record.doubts(tally).values()),
+        summary + as_far_as(tally),
+        (*findings, *(record.doubts(tally).values() if tally.gate.settled else ())),
     )
 
 

@@ -58,6 +58,10 @@ class Job:
         return replace(self, settings=replace(self.settings, exact=True))
 
     @property
+    def in_sweep(self) -> bool:
+        return "variant" in self.tags
+
+    @property
     def shares_replies(self) -> bool:
         return self.settings.site.is_fleet and not self.settings.site.not_trusted
 

@@ -1,10 +1,10 @@
 """A baseline is believed only if it is plausible: against a broken one, any candidate would pass."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 
 from dropgate.evaluation.requests import Reply
-from dropgate.evaluation.runner import Tally
+from dropgate.evaluation.runner import Enough, Tally, never
 from dropgate.evaluation.scoring import Task
 from dropgate.findings import Finding, hold
 from dropgate.gate.explain import show_score
@@ -17,6 +17,8 @@ from dropgate.registry.version import Version
 
 INCUMBENT_IN_DOUBT = ("baseline-implausible", "baseline-below-floor")
 FLOORS_ALONE = "To go by the floors alone: dropgate promote {run} --accept REASON"
+VOUCHING_ITEMS = 16
+"""Of a task: the fewest that show it to be working."""
 
 
 class Record:
@@ -33,6 +35,11 @@ class Record:
         }
         return {name: doubt for name, task in blocking.items() if (doubt := self._doubt(task, scores[name]))}
 
+    def vouches(self, tally: Tally, names: Collection[str]) -> bool:
+        """Whether what it has answered of these tasks is as it should be. Only the whole shows that it is not."""
+        tasks = [task for name, task in tally.workload.tasks.items() if name in names]
+        return all(self._vouches(tally, task) for task in tasks if task.rule.blocking and not task.rule.head_to_head)
+
     def to_ask_again(self, tally: Tally) -> Tally:
         """Without the stored replies that are in doubt: whatever broke them may have been mended."""
         if not tally.gate.settled or not (doubted := self.doubts(tally)):
@@ -45,6 +52,17 @@ class Record:
     @cached_property
     def _replies(self) -> Mapping[str, Reply]:
         return replies_of(self._registry, self._version.run_id) if self._version else {}
+
+    def _vouches(self, tally: Tally, task: Task) -> bool:
+        rule = task.rule
+        now = {index: score for (name, index), score in tally.scores.items() if name == rule.name}
+        if len(now) < min(VOUCHING_ITEMS, rule.items):
+            return False
+        recorded = [index for index in now if all(r.key in self._replies for r in task.items[index].requests)]
+        then = [task.score(index, self._replies) for index in recorded]
+        if recorded and against_items(rule, then, [now[index] for index in recorded]) != "agrees":
+            return False
+        return rule.floor is None or drop_between(rule, rule.floor, mean_score([*now.values()])) <= EPSILON
 
     def _doubt(self, task: Task, scores: Sequence[Score]) -> Finding | None:
         rule, now = task.rule, mean_score(scores)
@@ -80,3 +98,11 @@ class Record:
         agreement = against_items(rule, then, [scores[index] for index in answered])
         # Agreement on some of the items does not explain a score under the floor on the rest.
         return "unclear" if agreement == "agrees" and len(answered) < rule.items else agreement, mean_score(then)
+
+
+Until = Callable[[Tally, Record], Enough]
+"""How far a baseline is asked."""
+
+
+def until_whole(_: Tally, __: Record) -> Enough:
+    return never

@@ -4,8 +4,8 @@ import logging
 import math
 import os
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from types import TracebackType
 from typing import Any, ParamSpec, Self, TypeVar
@@ -57,6 +57,7 @@ class Run:
         if job.here:
             check_window(job.settings.machine)
         self._job = job
+        self._failing = False
         self._envelope = Envelope.new()
         self.folder = self._envelope.folder
         self.registry = Registry(job.settings.site)
@@ -129,14 +130,26 @@ class Run:
             with cancelling.interruptible():
                 return function(*args, **kwargs)
 
-        self._learn(Course(stage=function.__name__))
+        if not self._failing:
+            self._learn(Course(stage=function.__name__))
         self._learn_id()
         # What the record will say if this process is killed now.
         self._envelope.keep(self._broken(_as_finding(KeyboardInterrupt())))
         result = self._as_task(function.__name__, work)
-        if any(finding.ends_run for finding in self.outcome.findings):
+        if not self._failing and any(finding.ends_run for finding in self.outcome.findings):
             raise _Ended
         return result
+
+    @contextmanager
+    def before_a_fail(self, last_stages: Callable[[], object]) -> Iterator[None]:
+        """If a stage in the block fails the candidate, these still run, whatever the budget."""
+        try:
+            yield
+        except _Ended:
+            if verdict_of(self.outcome.findings) is Verdict.FAIL:
+                self._failing, self.bench.budget_ends_s = True, math.inf
+                last_stages()
+            raise
 
     def report(self, so_far: Part, metrics: Mapping[str, float], step: int) -> None:
         """For a long stage: keeps what it has learnt so far, and shows it in MLflow if that answers."""
@@ -175,7 +188,8 @@ class Run:
             stopping.check()
             staged = runnable()()
             findings = apply_waivers(staged.findings, self._job.settings.slot.waive)
-            self._learn(Course(findings=self.outcome.findings + findings), *staged.parts)
+            new = tuple(finding for finding in findings if finding not in self.outcome.findings)  # Stages may recur.
+            self._learn(Course(findings=self.outcome.findings + new), *staged.parts)
             summary, ok = staged.summary, not any(finding.ends_run for finding in findings)
             return staged.value
         finally:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import wraps
 from typing import ParamSpec
 
@@ -17,9 +17,10 @@ from dropgate.engine.variables import shaping_variables
 from dropgate.errors import InfrastructureError, OverBudgetError, RequestRefusedError
 from dropgate.evaluation import flips, items
 from dropgate.evaluation.cost import spent_on
+from dropgate.evaluation.experience import keep_scores
 from dropgate.evaluation.pace import Pace
 from dropgate.evaluation.reference import REFERENCE_FILE, ReferenceAnswers, Stack, take_reference
-from dropgate.evaluation.runner import Tally
+from dropgate.evaluation.runner import Enough, Tally
 from dropgate.evaluation.session import answer, item_results, task_results
 from dropgate.evaluation.store import REHEARSAL, Evidence, evidence_key
 from dropgate.evaluation.trace import stored_trace, take_trace
@@ -27,12 +28,12 @@ from dropgate.evaluation.workload import Workload
 from dropgate.findings import Finding, apply_waivers, note, some, warn
 from dropgate.gate.drift import measure_drift
 from dropgate.gate.explain import blind_spots, explain_gate, slid_below_best
-from dropgate.gate.suite import Gate
 from dropgate.hardware.machine import Machine
 from dropgate.outcome.parts import Boot, Drifts, EvidenceKeys, Scores
 from dropgate.pipeline.baseline import Baseline
 from dropgate.pipeline.card import over_budget
 from dropgate.pipeline.converting import SourceResults
+from dropgate.pipeline.gating import gate_for
 from dropgate.pipeline.inspection import Inspection
 from dropgate.pipeline.job import Job
 from dropgate.pipeline.placement import blame_for_card, blame_for_memory, gaps, path_in_production, served_gib
@@ -46,6 +47,10 @@ from dropgate.values import Frozen, fingerprint
 
 STORED = "stored evidence"
 IN_DOUBT = "-in-doubt"
+FIRST_ITEMS = 200
+"""For each task: what a candidate answers before an awaited baseline is asked. A drop of 10 points shows in fewer."""
+BOOTS_WORTH = 3
+"""A second boot of the candidate is risked only to put off items that take as long as so many boots."""
 P = ParamSpec("P")
 
 
@@ -69,6 +74,17 @@ class Trial:
     probes_note: str
     probed: Seen | None
 
+    @property
+    def awaits(self) -> bool:
+        """The card has yet to go to a baseline."""
+        return bool(self.baseline.awaited) or self.reference.pending
+
+    @property
+    def turn_is_over(self) -> bool:
+        gate, rules = self.tally.gate, self.tally.workload.rules
+        awaited = bool(self.baseline.awaited or self.reference.awaited)
+        return gate.settled or (awaited and gate.items_counted >= FIRST_ITEMS * len(rules))
+
 
 def boot(
     job: Job,
@@ -85,15 +101,7 @@ def boot(
     if fresh := job.fresh or baseline.in_doubt:
         evidence.forget()
     slot = job.settings.slot
-    gate = Gate(
-        workload.rules,
-        baseline.scores,
-        source=reference.scores,
-        strictness=slot.policy.gate,
-        seed=workload.seed,
-        stop_on="fail" if job.needs_whole_suite else "either",  # A promotion always rests on the whole suite.
-        may_cut=launch.candidate.sampling.reasons,
-    )
+    gate = gate_for(job, launch, workload, evidence, baseline, reference)
     tally = Tally(workload.against(baseline.rivals), gate, evidence.replies())
     if job.shares_replies and not fresh:
         fetch_replies(registry, tally, evidence)
@@ -102,8 +110,8 @@ def boot(
     subject = Subject(launch.candidate, inspection.rendering, slot.needs, inspection.native, frozenset(slot.waive))
     booted, probed = evidence.recall(boot_note, Seen), evidence.recall(probes_note, Seen)
     trial = Trial(launch, subject, evidence, tally, baseline, reference, probes_note, probed)
-    answered = probed and (gate.settled or any(f.ends_run for f in apply_waivers(probed.findings, slot.waive)))
-    traced = reference.trace is None or stored_trace(evidence) is not None
+    answered = probed and (trial.turn_is_over or any(f.ends_run for f in apply_waivers(probed.findings, slot.waive)))
+    traced = not (reference.trace or reference.pending) or stored_trace(evidence) is not None
     reused = bool(booted and not rehearsing and (booted.proven if booted.findings else answered and traced))
     if booted is None or not reused:
         booted = boot_and_blame(launch, job, bench)
@@ -126,6 +134,26 @@ def boot(
         EvidenceKeys(evidence=None if baseline.in_doubt else key),
     )
     return Staged(trial, summary, tuple(findings), parts)
+
+
+def resume(job: Job, trial: Trial, baseline: Baseline, reference: SourceResults, bench: Bench) -> Staged[Trial]:
+    """After a baseline's turn: the candidate's answers are judged anew, and it is booted again if more are needed."""
+    launch, evidence, replies = trial.launch, trial.evidence, trial.tally.replies
+    workload = trial.tally.workload.against(baseline.rivals)
+    known = {step: score for step, score in trial.tally.scores.items() if not workload.tasks[step[0]].rule.head_to_head}
+    if baseline.in_doubt and not trial.baseline.in_doubt:
+        (evidence := Evidence(evidence.key + IN_DOUBT)).forget()
+    tally = Tally(workload, gate_for(job, launch, workload, evidence, baseline, reference), replies, known)
+    trial = replace(trial, evidence=evidence, tally=tally, baseline=baseline, reference=reference)
+    if trial.turn_is_over:
+        return Staged(trial, "its answers so far will do")
+    boot_again(launch, bench)
+    return Staged(trial, "booted again", parts=(Boot(reused=False),))
+
+
+def boot_again(launch: Launch, bench: Bench) -> None:
+    if not bench.running and (refusal := bench.boot(launch)):
+        raise InfrastructureError(f"It does not boot again. {refusal.message}")
 
 
 def boot_and_blame(launch: Launch, job: Job, bench: Bench) -> Seen:
@@ -159,9 +187,12 @@ def nan_blocks(stage: Callable[P, Staged[None]]) -> Callable[P, Staged[None]]:
 @nan_blocks
 def drift(trial: Trial, bench: Bench) -> Staged[None]:
     """Before the probes, so that it is known of a conversion that they turn down."""
-    if trial.reference.trace is None:
+    if not (trial.reference.trace or trial.reference.pending):
         return Staged(None, "there is no reference")
-    measured = measure_drift(trial.reference.trace, stored_trace(trial.evidence) or take_trace(bench, trial.evidence))
+    own = stored_trace(trial.evidence) or take_trace(bench, trial.evidence)
+    if trial.reference.trace is None:
+        return Staged(None, "traced, to be held against the source")
+    measured = measure_drift(trial.reference.trace, own)
     return Staged(
         None, f"top-1 agreement {measured.top1_agreement:.1%}, KL {measured.kl:.3f}", parts=(Drifts(drift=measured),)
     )
@@ -180,16 +211,23 @@ def probe(trial: Trial, bench: Bench) -> Staged[None]:
 def evaluate(job: Job, trial: Trial, registry: Registry, bench: Bench) -> Staged[None]:
     tally, policy, launch = trial.tally, job.settings.slot.policy, trial.launch
     stored, known, began = len(tally.scores), set(tally.replies), time.monotonic()
-    findings, pace = [], None
-    if not tally.gate.settled:
+    findings: list[Finding] = []
+    paced: tuple[Scores, ...] = ()
+    if not trial.turn_is_over:
         try:
             with nullcontext() if trial.baseline.in_doubt else sharing(job, registry, tally, trial.evidence):
-                answer(bench, launch, trial.subject.rendering, tally, trial.evidence)
+                answer(bench, launch, trial.subject.rendering, tally, trial.evidence, _turn(trial, bench))
         except OverBudgetError as spent:
             findings.append(over_budget(job.settings, spent))
         seconds, reasons = time.monotonic() - began, launch.candidate.sampling.reasons
         weights_gib = served_gib(launch.plan, launch.checkpoint)
         pace = Pace(seconds=seconds, reasons=reasons, weights_gib=weights_gib, tasks=spent_on(tally, known))
+        paced = (Scores(pace=pace),)
+        keep_scores(tally, trial.evidence)
+    summary = f"{tally.gate.items_counted:,} of {len(tally.gate.order):,} items"
+    summary += f" ({stored:,} from {STORED})" if stored else ""
+    if trial.awaits and not (findings or tally.gate.failed):
+        return Staged(None, f"{summary}, and no fault so far", parts=paced)
     items.write_items(bench.folder / items.FILE_NAME, item_results(tally, trial.baseline.scores))
     flipped = [*flips.find_flips(tally, "incumbent", trial.baseline.scores, trial.baseline.answers)]
     if trial.reference.scores and trial.reference.scores != trial.baseline.scores:  # The source may be the incumbent.
@@ -197,20 +235,31 @@ def evaluate(job: Job, trial: Trial, registry: Registry, bench: Bench) -> Staged
     if flipped:
         flips.write_flips(bench.folder / flips.FILE_NAME, flipped)
     results, against_source = task_results(tally, trial.baseline.scores), tally.gate.results(against_source=True)
-    summary = f"{len(tally.gate.counted):,} of {len(tally.gate.order):,} items"
-    summary += f" ({stored:,} from {STORED})" if stored else ""
     findings += [*explain_gate(tally.gate), *slid_below_best(results, trial.baseline.history)]
     findings += blind_spots(
         [r for r in results if r.items_used == r.items and r.interval], policy.gate, policy.drop_points
     )
     if unrivalled := [
-        name for name, task in tally.workload.tasks.items() if task.rule.head_to_head and not task.rivals
+        name
+        for name, task in tally.workload.tasks.items()
+        if task.rule.head_to_head and not (task.rivals or trial.awaits)
     ]:
         findings.append(
             warn("no-baseline", f"There are no replies to hold {some(unrivalled)} against, so each item ties.")
         )
-    scores = Scores(tasks=tuple(results), against_source=tuple(against_source), pooled=tally.gate.pooled(), pace=pace)
-    return Staged(None, summary, tuple(findings), (scores,))
+    scores = Scores(tasks=tuple(results), against_source=tuple(against_source), pooled=tally.gate.pooled())
+    return Staged(None, summary, tuple(findings), (scores, *paced))
+
+
+def _turn(trial: Trial, bench: Bench) -> Enough:
+    """With little left to answer, the candidate keeps the card."""
+    gate, began, before = trial.tally.gate, time.monotonic(), trial.tally.gate.items_counted
+
+    def enough() -> bool:
+        left = (len(gate.order) - gate.items_counted) / max(gate.items_counted - before, 1)
+        return trial.turn_is_over and (time.monotonic() - began) * min(left, 1) > BOOTS_WORTH * bench.boot_s
+
+    return enough
 
 
 @nan_blocks
@@ -229,8 +278,7 @@ def record(trial: Trial, bench: Bench) -> Staged[None]:
 
 
 def reference_of(launch: Launch, bench: Bench, *, thorough: bool, context_tokens: int = 0) -> ReferenceAnswers:
-    if not bench.running and (refusal := bench.boot(launch)):
-        raise InfrastructureError(f"It does not boot again. {refusal.message}")
+    boot_again(launch, bench)
     stack, context = stack_of(launch, bench.figures), context_tokens or launch.candidate.context_tokens
     if thorough:
         progress.say(f"Recording the answers of {stack.engine}, up to {context:,} tokens of context, and their noise.")

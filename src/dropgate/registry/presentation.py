@@ -97,8 +97,9 @@ def metrics(outcome: Outcome) -> dict[str, float]:
     groups |= {"soak": outcome.soak, "card": outcome.health} | {f"drift/{p.part}": p for p in outcome.drift_parts}
     for prefix, figures in groups.items():
         values |= {f"{prefix}/{name}": value for name, value in figures or ()}
+    values["seconds/card_held"] = outcome.card_held_s
     for stage in outcome.stages:
-        values[f"seconds/{stage.name}"] = stage.seconds
+        values[f"seconds/{stage.name}"] = sum(each.seconds for each in outcome.stages if each.name == stage.name)
     return {name: float(value) for name, value in values.items() if isinstance(value, int | float)}
 
 
