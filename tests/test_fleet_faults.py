@@ -101,6 +101,9 @@ def test_runs_on_workers_are_seen_followed_and_cancelled_from_another_host(fleet
     def status():
         return fleet.command("status", host="prod")
 
+    def states_of(models):
+        return sorted(run["state_type"] for run in fleet.flow_runs("triage") if run["parameters"]["model"] in models)
+
     models = [f"acme/stuck-{number}" for number in range(3)]
     for seed, model in enumerate(models, start=10):
         fleet.hub.publish(model, slow_to_boot(fleet.folder / str(seed), seed, seconds=3000).folder)
@@ -127,9 +130,7 @@ def test_runs_on_workers_are_seen_followed_and_cancelled_from_another_host(fleet
     assert "sandbox" in fleet.command("cancel", booting["run_id"], code=2, host="lent")["error"]
     for each in (for_worker, for_card, booting):
         assert fleet.command("cancel", each["run_id"][:8], host="prod")["stopped"]
-    wait_for(
-        lambda: sorted(run["state_type"] for run in fleet.flow_runs("triage")[-3:]) == ["CANCELLED", "FAILED", "FAILED"]
-    )
+    wait_for(lambda: states_of(models) == ["CANCELLED", "FAILED", "FAILED"], 60)
     assert (worker_with_an_engine(), fleet.incumbent().version) == (None, "4")
     assert itemgetter("running", "queued", "findings")(status()) == ([], [], [])
 
