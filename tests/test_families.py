@@ -78,7 +78,8 @@ def test_it_converts_to_the_planned_tensors_and_passes_its_verification(families
     assert not list(obstacles(order.source, order.recipe, order.ignore, 1))
     assert shapes(output.tensors) == shapes(order.layout.tensors)
     quantised = {name.split(".")[-2] for name in output.tensors if name.endswith("weight_scale")}
-    assert {"o_proj", "w2" if family == "mixtral" else "down_proj"} <= quantised
+    assert ("w2" if family == "mixtral" else "down_proj") in quantised
+    assert "o_proj" in quantised or recipe == MIXED  # Its budget may leave both of them in 16 bits.
 
 
 @pytest.mark.parametrize("gpu", ["h100-nvl", "rtx-pro-6000"])

@@ -59,7 +59,11 @@ def test_one_parent_holds_a_child_each_and_the_source_is_booted_once(swept, clie
     children = [each.info.run_id for each in all_runs(client) if each.data.tags.get("mlflow.parentRunId") == parent]
     assert {result["run_id"] for result in swept[1]["results"][2:]} <= set(children)
     assert [file.path for child in children for file in client.list_artifacts(child)].count("source_engine.log") == 1
-    assert {file.path for file in client.list_artifacts(parent)} == {"sweep.json", "quality-against-size.png"}
+    assert {file.path for file in client.list_artifacts(parent)} == {
+        "sweep.json",
+        "quality-against-size.png",
+        "run.log",
+    }
     assert "nvfp4a16 is the smallest that passed" in client.get_run(parent).data.tags["mlflow.note.content"]
 
 

@@ -111,6 +111,11 @@ def gc(
             (h.kind, h.name, f"{h.size_bytes / GIB:.2f}", gone if h.freed else "needed" if h.needed else "kept")
             for h in holdings
         ]
-        data = {"holdings": [holding.model_dump() for holding in holdings], "freed_bytes": freed, "kept_bytes": kept}
+        data = {
+            "holdings": [holding.model_dump() for holding in holdings],
+            "freed_bytes": freed,
+            "kept_bytes": sum(h.size_bytes for h in holdings if h.kind in ("conversion", "download") and not h.freed),
+            "kept_in_all_bytes": kept,
+        }
         listing = (table(("kind", "what", "GiB", ""), rows), plain("")) if rows else ()
         terminal.answer(data, *listing, plain(f"{freed / GIB:.2f} GiB {gone}, {kept / GIB:.2f} GiB kept."))
