@@ -64,6 +64,12 @@ class Order:
         return fingerprint(self.source_digest, self.job, self.recipe.extra_percent, CONVERTER, METHOD)[:24]
 
     @property
+    def first_key(self) -> str | None:
+        """What the first method, which had no budget of bytes, filed this order under."""
+        job = self.job | {"scheme": self.recipe.scheme}
+        return None if self.recipe.extra_percent else fingerprint(self.source_digest, job, CONVERTER)[:24]
+
+    @property
     def inputs_file(self) -> Path:
         """What the source's layers are fed on this data, which serves every recipe."""
         return measurements() / f"{fingerprint(self.source_digest, self._data, CONVERTER, METHOD)[:24]}.safetensors"

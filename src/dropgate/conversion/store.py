@@ -15,6 +15,7 @@ from dropgate.conversion.converter import CONVERTER, Order, check_room, run_conv
 from dropgate.conversion.verify import Facts, verify
 from dropgate.damage import read_stored
 from dropgate.errors import InfrastructureError
+from dropgate.findings import Finding
 from dropgate.values import Frozen
 
 MANIFEST = "dropgate.json"
@@ -35,7 +36,7 @@ def folder_of(key: str) -> Path:
 def obtain(order: Order, log: Path, take_card: Callable[[], str]) -> tuple[Checkpoint, str, bool]:
     """The converted checkpoint, its digest, and whether it had to be made. `take_card` gives the cards to use."""
     folder = folder_of(order.key)
-    if stored := _stored(folder):
+    if stored := _stored(folder) or _by_the_first_method(order):
         return *stored, False
     cards = take_card()  # Before the lock below, as every run does, so that two cannot wait for each other.
     with FileLock(f"{folder}.lock"):
@@ -70,11 +71,21 @@ def _stored(folder: Path) -> tuple[Checkpoint, str] | None:
     return checkpoint, manifest.digest
 
 
-def _verified_digest(order: Order, output: Checkpoint) -> str:
+def _by_the_first_method(order: Order) -> tuple[Checkpoint, str] | None:
+    """Runs and versions rest on its bytes, so it is kept if it is sound. Its values were not looked at then."""
+    stored = _stored(folder_of(order.first_key)) if order.first_key else None
+    return None if stored is None or _flaws(order, stored[0]) else stored
+
+
+def _flaws(order: Order, output: Checkpoint) -> list[Finding]:
     layout = order.layout
     findings = check_files(output) or verify(Facts(order.source, output, layout.recipe, layout.ignore))
+    return [finding for finding in findings if finding.ends_run]
+
+
+def _verified_digest(order: Order, output: Checkpoint) -> str:
     # The source was sound, so a bad output is the converter's fault and says nothing about the model.
-    if flaws := [finding for finding in findings if finding.ends_run]:
+    if flaws := _flaws(order, output):
         said = " ".join(f"[{flaw.code}] {flaw.message}" for flaw in flaws)
         raise InfrastructureError(f"The conversion failed its checks, and was discarded. {said}", "Try another recipe.")
     return scan(output).value

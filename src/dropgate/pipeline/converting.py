@@ -81,7 +81,7 @@ def convert(
     output, digest, made = store.obtain(order, bench.folder / LOG_NAME, take_card)
     conversion = Conversion(
         recipe=recipe.name,
-        key=order.key,
+        key=output.folder.name,
         source_digest=candidate.checkpoint_digest,
         calibration=data.name if data else None,
         converter=CONVERTER,
