@@ -83,6 +83,7 @@ def test_the_same_bytes_are_served_from_the_same_path(boot, tmp_path):
     assert first == second
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_only_the_models_own_failure_is_kept_for_a_repeat(boot, tiny):
     tiny.edit("generation_config.json", boot_error=TOO_LONG)
@@ -93,6 +94,7 @@ def test_only_the_models_own_failure_is_kept_for_a_repeat(boot, tiny):
     assert codes(held[1], "hold") == codes(failed[1], "block") == {"boot-failed"}
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_real_vllm_boots_the_known_good_model_and_then_blames_a_misshapen_tensor(tiny, tmp_path):
     tiny.retensor({"model.layers.1.mlp.down_proj.weight": np.zeros((32, 128), np.float16)})

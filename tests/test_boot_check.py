@@ -11,6 +11,7 @@ from tests.support.scripted import on_fake_engine
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.long
 def test_a_sound_host_works_whatever_its_slots_ask_for(site):
     site("slots: {default: {needs: {tools: true, context: 128k}, vllm_args: [--quantization, fp8]}}")
     answer = run_json("doctor", "--boot", code=0)

@@ -79,6 +79,7 @@ def test_they_are_pulled_and_count_in_the_digest_and_the_fit(hub, tiny, tmp_path
         launch_of(first.candidate, first.checkpoint, load_settings())
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_real_vllm_loads_an_adapter_from_the_hub_though_it_is_offline(hub, home, site, tmp_path):
     """Only a boot: with adapters on, the CPU build dies when it is asked for a prompt's log-probabilities."""

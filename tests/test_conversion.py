@@ -5,6 +5,7 @@ import shutil
 import struct
 import subprocess
 from collections import namedtuple
+from contextlib import nullcontext
 from dataclasses import replace
 
 import psutil
@@ -12,6 +13,7 @@ import pytest
 
 from dropgate import InfrastructureError, paths
 from dropgate.checkpoint.metadata import read_folder
+from dropgate.checkpoint.scan import scan
 from dropgate.config.catalogue import Catalogue
 from dropgate.config.flags import Flags
 from dropgate.config.site import CalibrationChoice, EngineChoice
@@ -63,6 +65,7 @@ def test_every_expert_is_converted_and_the_router_is_untouched(moe):
         assert tensor_bytes(output, name) == tensor_bytes(order.source, name)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("gpu", ["h100-nvl", "rtx-pro-6000"])
 def test_the_cuda_build_loads_the_output_and_its_planned_layout_alike(moe, gpu):
     order, output = moe
@@ -88,6 +91,24 @@ def test_a_conversion_is_made_once_and_another_recipe_or_data_is_another(moe, tm
     assert len({replace(order, **change).key for change in ({}, *changes)}) == 4
 
 
+@pytest.mark.parametrize("sound", [True, False])
+def test_one_that_the_first_method_made_is_used_only_if_its_values_are_right(moe, tmp_path, sound):
+    def take_card():
+        raise LookupError
+
+    order, output = moe
+    old = read_folder(shutil.copytree(output.folder, store.folder_of(order.first_key)))
+    if not sound:
+        with (old.folder / "model.safetensors").open("r+b") as file:
+            file.seek(old.tensors["model.layers.1.self_attn.o_proj.weight_global_scale"].start)
+            file.write(struct.pack("<f", 1))
+        manifest = json.loads((old.folder / store.MANIFEST).read_text())
+        (old.folder / store.MANIFEST).write_text(json.dumps(manifest | {"digest": scan(read_folder(old.folder)).value}))
+    with nullcontext() if sound else pytest.raises(LookupError):
+        assert store.obtain(order, tmp_path / "log", take_card)[0].folder == old.folder
+
+
+@pytest.mark.long
 def test_gptq_converts_too(tmp_path):
     output, _, made = store.obtain(order_for(Tiny(tmp_path / "dense"), "nvfp4-gptq"), tmp_path / "log", lambda: "")
     assert (made, "model.layers.0.mlp.up_proj.weight_packed" in output.tensors) == (True, True)
@@ -166,6 +187,7 @@ def test_an_output_that_was_left_unpacked_is_the_wrong_size_and_is_never_publish
     assert not [path for path in paths.home("conversions").iterdir() if path.is_dir()]
 
 
+@pytest.mark.long
 def test_a_config_too_new_for_the_engine_is_found_with_the_engines_own_package(moe, copied):
     edit_quantization(lambda block: next(iter(block["config_groups"].values()))["weights"].update(strategy="novel"))(
         copied

@@ -215,7 +215,8 @@ def test_a_card_with_no_kernel_is_blamed_and_one_that_has_it_is_named(tmp_path):
 
 
 @pytest.mark.skipif(not (SHARED / "fit/configs").exists(), reason="the real configs of ../shared are absent")
-@pytest.mark.parametrize(("gpu", "cards"), [("rtx-pro-6000", 1), pytest.param("h100-nvl", 2, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize(("gpu", "cards"), [("rtx-pro-6000", 1), ("h100-nvl", 2)])
 def test_the_estimate_is_within_one_percent_on_real_configs(gpu, cards):
     flags = Flags.of(max_model_len=8192, tensor_parallel_size=cards, kv_cache_memory_bytes=20 * 2**30)
     asked = [Question(read_folder(folder), flags) for folder in sorted((SHARED / "fit/configs").glob("*--*"))]
@@ -246,6 +247,7 @@ def test_fit_exact_weighs_a_model_that_does_not_fit_from_a_config_that_the_estim
     assert "attention: MAMBA2_ATTN" in answer["kernels"] and answer["changes"]
 
 
+@pytest.mark.long
 def test_check_and_a_triage_learn_of_a_refusal_before_any_weights_are_fetched(hub, site, tmp_path):
     model = wide(tmp_path / "model")
     shapes = llama_shapes(CONFIG | WIDE) | {"model.extra.weight": (2048, 2048)}

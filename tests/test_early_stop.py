@@ -153,6 +153,7 @@ def equal_models(rng, task):
     return drawn(rng, items, flips)
 
 
+@pytest.mark.long
 @pytest.mark.slow
 @pytest.mark.parametrize("suite", ["smoke", "quick", "standard", "reasoning", "code"])
 def test_an_equally_good_model_passes_a_shipped_suite_9_times_in_10(suite):

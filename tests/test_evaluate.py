@@ -105,6 +105,7 @@ def test_published_replies_get_their_publishers_score_and_can_be_compared(tmp_pa
     assert run_json("compare", plain["run_id"], boxing["run_id"], code=0)["tasks"][0]["detectable_drop"] < 8
 
 
+@pytest.mark.long
 def test_real_vllm_as_the_server_and_as_a_judge_too_weak_to_be_believed(tmp_path, site):
     turns = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "2 + 2?"}]
     likelihood = {"name": "smoke_likelihood", "items": 2}

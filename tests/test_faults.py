@@ -63,6 +63,7 @@ def test_two_triages_at_once_in_one_home_take_turns_and_the_second_is_judged_aga
         assert {(each["version"], each["incumbent_version"]) for each in both} == {(1, None), (2, 1)}
 
 
+@pytest.mark.long
 def test_a_hung_engine_is_restarted_and_a_verdict_waits_for_mlflow(model, tmp_path, monkeypatch):
     with Fleet(tmp_path) as servers:
         servers.start_mlflow()
@@ -87,6 +88,7 @@ def test_a_sigterm_that_lands_in_one_of_asyncios_tasks_stops_the_run(model):
     assert Registry().models.incumbent("default") is None
 
 
+@pytest.mark.long
 def test_a_crash_is_held_against_a_repeat_until_a_fresh_run_has_none(model, home):
     model.edit("generation_config.json", dies_at=20)
     env = {"FAKE_DEATH": home / "died"}
@@ -95,6 +97,7 @@ def test_a_crash_is_held_against_a_repeat_until_a_fresh_run_has_none(model, home
     assert run_json("triage", model, "--fresh", code=0, env=env)["promoted"]
 
 
+@pytest.mark.long
 def test_beside_an_incumbent_in_doubt_no_candidate_passes_or_fails_and_no_reply_is_kept(model, home):
     model.edit("generation_config.json", right=29)
     run_json("triage", model, code=0)
@@ -106,6 +109,7 @@ def test_beside_an_incumbent_in_doubt_no_candidate_passes_or_fails_and_no_reply_
     assert run_json("triage", rival, code=0)["promoted"]
 
 
+@pytest.mark.long
 def test_damaged_stores_are_set_aside_but_for_mlflows(model, home):
     run_json("triage", model, "--no-promote", code=0)
     (home / "outbox/torn").mkdir()

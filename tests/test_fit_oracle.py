@@ -20,7 +20,7 @@ from dropgate.fit.setup import Model, Setup
 from dropgate.processes import Child, child_environment
 from tests.support.families import CONFIGS
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 ENGINE = choose_engine(EngineChoice(), on_cpu=True)
 OPTIONS = {"dtype": "bfloat16", "max_model_len": 4000, "max_num_batched_tokens": 256, "max_num_seqs": 4}
 OPTIONS["kv_cache_memory_bytes"] = 2**27

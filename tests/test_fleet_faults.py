@@ -77,6 +77,7 @@ def test_a_run_that_reaches_the_windows_end_stops_and_resumes_in_the_next(fleet)
     assert fleet.client.get_run(fleet.incumbent().run_id).data.tags["host"] == "prod"
 
 
+@pytest.mark.long
 def test_of_two_promotions_that_race_the_second_is_judged_again(fleet):
     fleet.write_site(on_fake_engine(fleet.folder) | {"policy": {"approval": True}})
     fleet.keep_running(fleet.lost, "worker")
@@ -97,6 +98,7 @@ def test_of_two_promotions_that_race_the_second_is_judged_again(fleet):
     assert fleet.incumbent().run_id == second["run_id"]
 
 
+@pytest.mark.long
 def test_runs_on_workers_are_seen_followed_and_cancelled_from_another_host(fleet):
     def status():
         return fleet.command("status", host="prod")

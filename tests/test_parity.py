@@ -144,6 +144,7 @@ def test_long_retrieval_fills_the_context(live):
     assert 0.86 * 32768 < size.longest_tokens < 32768 - 4000
 
 
+@pytest.mark.long
 def test_an_engine_that_dies_is_restarted_and_the_run_goes_on(live, tmp_path, monkeypatch):
     add, killed = Tally.add_all, []
 

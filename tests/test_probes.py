@@ -189,6 +189,7 @@ def test_nan_in_the_output_is_the_models_fault(live):
     assert probe(live, reply_probes.numbers_finite, Poisoned) == {"block non-finite-output"}
 
 
+@pytest.mark.long
 def test_a_boot_that_the_model_breaks_is_a_finding_that_quotes_the_cause(live, tiny):
     """Last, since it takes the card."""
     tiny.retensor({"model.stowaway.weight": np.ones(4, np.float16)})

@@ -75,6 +75,7 @@ def test_a_processor_may_stand_in_either_file_and_for_text_alone_the_boot_decide
     assert not codes(checked(folder), "block")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("on_cpu", [True, False])
 def test_the_content_format_is_the_one_that_this_vllm_detects(on_cpu):
     engine, templates = choose_engine(EngineChoice(), on_cpu=on_cpu), [*QUIRKS.values(), *LOOPS]

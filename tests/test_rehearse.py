@@ -80,6 +80,7 @@ def test_a_wrong_rope_base_fails_on_drift():
     assert "never promoted" in run_json("promote", answer["run_id"], "--accept", "please", code=2)["error"]
 
 
+@pytest.mark.long
 def test_a_short_load_test_logs_real_percentiles_under_its_hosts_name(client):
     answer = run_json("loadtest", "default", "--duration", "6s", "--concurrency", "1", code=1)
     assert [level["concurrency"] for level in answer["levels"]] == [1, 4]

@@ -34,7 +34,8 @@ async def crowd(url, clients, seconds):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("front", ["--haproxy", pytest.param("--no-haproxy", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("front", ["--haproxy", "--no-haproxy"])
 def test_it_outlasts_a_crowd_swaps_past_an_endless_request_and_status_knows_of_its_death(home, site, tiny, front):
     site(json.dumps({"slots": {"chat": scripted_slot(home, **on_fake_engine(home))}}))
     run_json("triage", tiny, code=0)

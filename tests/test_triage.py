@@ -113,6 +113,7 @@ def test_status_lists_the_slot_and_the_verdicts(first):
     assert first["run_id"] in [recent["run_id"] for recent in status["recent"]]
 
 
+@pytest.mark.long
 def test_another_host_takes_the_baseline_from_mlflow_and_evaluates_it_again_for_a_new_suite(
     first, home, tmp_path, monkeypatch
 ):
@@ -150,6 +151,7 @@ def test_damaged_but_finite_weights_fail_on_the_live_engine(first, client, home,
     assert not [path for path in home.rglob("*") if path.is_file() and TOKEN.encode() in path.read_bytes()]
 
 
+@pytest.mark.long
 def test_a_real_nvfp4_conversion_is_booted_scored_logged_and_turned_down(first, client):
     """A 135M model really is hurt by NVFP4."""
     result = run("triage", SMALL, "--quantize", "nvfp4", "--json")
@@ -241,6 +243,7 @@ def test_the_ui_serves_the_runs(first):
     assert wait_for(lambda: all_gone(family), 60)
 
 
+@pytest.mark.long
 def test_after_kill_9_the_same_command_resumes_and_replaces_the_incumbent(first, client, home):
     """Last, since it moves the alias. A shorter context makes another candidate with the same answers."""
     arguments = ("triage", SMALL, "--vllm-arg=--max-model-len=1024")
