@@ -116,3 +116,8 @@ def test_a_role_is_read_loosely_and_an_unknown_one_is_refused(tmp_path):
     path.write_text('{"messages": [{"role": "usr", "content": "Hi"}]}')
     with pytest.raises(InputError, match=r"line 1: 'usr' is not a role.*Did you mean user"):
         load_calibration(CalibrationChoice(file=path), ())
+
+
+def test_an_empty_file_is_said_to_be_empty(tmp_path):
+    with pytest.raises(InputError, match="holds no conversations"):
+        from_rows(tmp_path, [])

@@ -49,6 +49,7 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(home, site, saved):
         ("role: production", "role: prod", "line 2: .*'bench', 'production' or 'sandbox'"),
         ("host: prod", "host: prdo", "unknown host 'prdo'"),
         ("h100-nvl", "h900", "no GPU 'h900'"),
+        ("    host: prod", "    host:\xa0prod", "Line 5 has a no-break space"),
         ("    host: prod", "\thost: prod", "line 5: .*Indent with spaces"),
         ("    host: prod", "    host: prod\n    host: prod", "line 6: 'host' is given twice"),
         ("--kv-cache-dtype, fp8", "--trust-remote-code", "line 7: .*allow.remote_code"),

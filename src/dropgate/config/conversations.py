@@ -19,7 +19,10 @@ ROLES |= {role: role for role in ("system", "developer", "user", "assistant", "t
 def read_conversations(path: Path | None, column: str | None = None) -> list[Conversation]:
     path = path or paths.bundled("quant", "calibration.jsonl")
     with open_text(path, limit_bytes=MAX_FILE_BYTES) as lines:
-        return [conversation_of(row, column, f"{path}, line {line}") for line, row in json_lines(path, lines)]
+        found = [conversation_of(row, column, f"{path}, line {line}") for line, row in json_lines(path, lines)]
+    if not found:
+        raise InputError(f"{path} holds no conversations.")
+    return found
 
 
 def conversation_of(row: Mapping[str, Any], column: str | None, where: str) -> Conversation:

@@ -143,6 +143,9 @@ class _Document:
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             fix = "Indent with spaces." if "'\\t'" in str(error.problem) else ""
+            if pasted := re.search(r"(?m)(^ *|[:-])\xa0", text):
+                at = text.count("\n", 0, pasted.end()) + 1
+                fix = f"Line {at} has a no-break space, as pasted text often does. Type a plain one."
             raise InputError(f"{path}, line {line}: not valid YAML: {error.problem}.", fix) from None
         except (yaml.YAMLError, RecursionError) as error:
             raise InputError(f"{path}: not valid YAML: {str(error).splitlines()[0]}.") from None

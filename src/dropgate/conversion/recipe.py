@@ -154,7 +154,7 @@ def _named(key: str, suffix: str) -> str:
 
 
 def _percent(written: object, where: str) -> float:
-    text = str(written).removesuffix("%").strip()
+    text = ("" if written is None else str(written)).removesuffix("%").strip()
     if not re.fullmatch(r"\d{1,3}(\.\d{1,6})?", text) or float(text) > MOST_EXTRA_PERCENT:
         raise InputError(f"{where}: {text[:40]!r} is not a percentage from 0 to {MOST_EXTRA_PERCENT}.")
     return float(text)
