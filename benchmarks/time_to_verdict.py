@@ -16,12 +16,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dropgate.checkpoint.metadata import read_folder
 from dropgate.checkpoint.scan import scan
 from dropgate.engine.bench import Bench
 from dropgate.engine.client import SERVED_NAME
 from dropgate.engine.server import Launch
 from tests.support.command import ROOT, run
-from tests.support.real import SMALL, add_noise, copy_of, read_folder, staged
+from tests.support.real import SMALL, add_noise, copy_of, staged
 
 CONCURRENCIES = (32, 64, 128)
 TUNING_ITEMS = 256

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from dropgate.checkpoint.metadata import read_checkpoint, resolve
+from dropgate.checkpoint.metadata import read_checkpoint, read_folder, resolve
 from dropgate.checkpoint.pull import pull
 from dropgate.checkpoint.source import parse_reference
 from dropgate.pipeline import fitting, inspection, preparation
@@ -18,10 +18,6 @@ def copy_of(model, folder):
     pull(checkpoint := read_checkpoint(resolve(parse_reference(model))))
     shutil.copytree(checkpoint.folder, folder, copy_function=shutil.copyfile)
     return Path(folder)
-
-
-def read_folder(folder):
-    return read_checkpoint(resolve(parse_reference(str(folder))))
 
 
 def add_noise(folder, strength, only="mlp"):

@@ -73,7 +73,7 @@ def _stored(folder: Path) -> tuple[Checkpoint, str] | None:
 
 def _by_the_first_method(order: Order) -> tuple[Checkpoint, str] | None:
     """Runs and versions rest on its bytes, so it is kept if it is sound. Its values were not looked at then."""
-    stored = _stored(folder_of(order.first_key)) if order.first_key else None
+    stored = _stored(folder_of(key)) if (key := order.first_key) else None
     return None if stored is None or _flaws(order, stored[0]) else stored
 
 
