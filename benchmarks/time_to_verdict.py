@@ -52,11 +52,12 @@ def lm_eval(bench: Bench, task: Path, concurrency: int, *options: object) -> flo
 def by_hand(drop: Drop, like: Launch, task: Path, concurrency: int) -> Cost:
     checkpoint = read_folder(drop.folder)
     launch = replace(like, checkpoint=checkpoint, candidate=like.candidate.of_files(scan(checkpoint).value, ()))
-    with Bench(task.parent) as bench:
+    began = time.monotonic()
+    with Bench(task.parent, leases=False) as bench:  # So vLLM starts by its own command.
         if refusal := bench.boot(launch):
             raise SystemExit(refusal.message)
         lm_eval(bench, task, concurrency)
-    return Cost(bench.held_s, bench.held_s)
+    return Cost(seconds := time.monotonic() - began, seconds)
 
 
 def with_dropgate(drop: Drop) -> tuple[Cost, str]:

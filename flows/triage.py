@@ -67,6 +67,7 @@ def judge(job: Job) -> Outcome:
         if job.settings.dry_boots:
             fitted = run.stage(dry_boot, inspection, job.settings)
         workload = run.stage(prepare, job, inspection, fitted)
+        run.bench.expect(job.settings.engine, job.settings.machine)
         run.stage(pull, inspection)
         launch = as_it_is = run.stage(scan, job, inspection, fitted, workload)
         if fitted.recipe:

@@ -5,8 +5,8 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
@@ -37,6 +37,17 @@ def collect_rarely() -> None:
     """Prefect, MLflow and a suite's items are millions of objects that live to the end. To go through them again for
     each older generation costs seconds, and a larger share of the time the more there are."""
     gc.set_threshold(RARE_COLLECTION, 100)
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """What exists at its end is never searched for garbage, so it is for a process's start."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def child_environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
@@ -80,6 +91,13 @@ class Child:
         with self._log.open("rb") as file:
             file.seek(max(self._log_start, file.seek(0, os.SEEK_END) - last_bytes if last_bytes else 0))
             return file.read().decode("utf-8", "replace")
+
+    def move_log(self, log: Path) -> None:
+        """For a command that will write there from now on. What it has said so far goes first."""
+        said = self.output()
+        with log.open("ab") as output:
+            self._log, self._log_start = log, output.tell()
+            output.write(said.encode())
 
     @property
     def resident_bytes(self) -> int:

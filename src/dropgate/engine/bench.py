@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -12,11 +12,13 @@ from dropgate.checkpoint.scan import holding
 from dropgate.engine.blame import finding_for, known_good, weigh
 from dropgate.engine.client import ATTEMPTS, Client, Endpoint
 from dropgate.engine.diagnosis import RootCause
-from dropgate.engine.environment import Engine
-from dropgate.engine.lease import DEFAULT_SHARE, lease
+from dropgate.engine.environment import Engine, installed_packages
+from dropgate.engine.lease import DEFAULT_SHARE, check_window, lease
 from dropgate.engine.log import BootFigures
 from dropgate.engine.server import Launch, Server
+from dropgate.engine.standby import Standby
 from dropgate.errors import (
+    DropgateError,
     EngineHungError,
     EngineLostError,
     InfrastructureError,
@@ -37,11 +39,13 @@ class Bench:
     def __init__(
         self, folder: Path, *, leases: bool = True, witness: Witness | None = None, budget_s: float = math.inf
     ) -> None:
-        """`serve` takes no lease: its slots share the cards, and a run sees them as in use."""
+        """`serve` takes no lease: its slots share the cards, and a run sees them as in use. With no lease, vLLM is
+        started by its own command, and not from a standby."""
         self.folder = folder
         self._witness = witness
         self._leases = ExitStack()
-        self._needs_lease = leases
+        self._needs_lease = self._stands_by = leases
+        self._standby: Standby | None = None
         self._closes_s = math.inf
         self._budget_s = budget_s
         self.budget_ends_s = math.inf
@@ -70,6 +74,7 @@ class Bench:
     def close(self) -> None:
         with self._leases:
             self.stop()
+            self._dismiss()
 
     @property
     def endpoint(self) -> Endpoint:
@@ -98,9 +103,32 @@ class Bench:
         """Its engine and converter have then been stopped, whatever they were doing."""
         return time.time() >= self._closes_s
 
+    def expect(self, engine: Engine, machine: Machine) -> None:
+        """A boot may follow. Nothing is installed for it, and any trouble is left for it to meet."""
+        with suppress(DropgateError, OSError):
+            if installed_packages(engine):
+                self._stand_by(engine, machine)
+
+    def _stand_by(self, engine: Engine, machine: Machine) -> Standby | None:
+        if self._standby and (self._standby.engine, self._standby.machine) != (engine, machine):
+            self._dismiss()
+        if self._stands_by and not self.window_closed:
+            closes_s = check_window(machine)
+            self._standby = self._standby or Standby(engine, machine, self.folder)
+            self._standby.begin(closes_s)
+        return self._standby
+
+    def _dismiss(self) -> None:
+        if self._standby:
+            self._standby.stop()
+        self._standby = None
+
     def boot(self, launch: Launch, log_name: str = LOG_NAME) -> Finding | None:
         """Returns a finding when the model, its flags or the card are why vLLM did not start, and raises otherwise."""
+        standby = self._stand_by(launch.candidate.engine, launch.machine)
         self.stop()
+        if standby:
+            standby.wait()
         self.lease(launch.machine, float(launch.placement.text("--gpu-memory-utilization") or DEFAULT_SHARE))
         self._check_window()
         began = time.monotonic()
@@ -108,11 +136,11 @@ class Bench:
             files.enter_context(holding(launch.checkpoint, launch.candidate.checkpoint_digest))
             for each in launch.candidate.companions:
                 files.enter_context(holding(launch.companions[each.name], each.digest))
-            self._server = Server(launch, self.folder / log_name)
+            self._server, self._standby = Server(launch, self.folder / log_name, standby), None
             result = self._server.wait_until_ready()
         if isinstance(result, BootFigures):
             self.figures, self.failure, self._running = result, None, (launch, log_name)
-            self.boot_s = time.monotonic() - began
+            self.boot_s = time.monotonic() - began + (standby.import_s if standby else 0)
             self._proven.add(launch.candidate.engine)
             return None
         self.stop()

@@ -1,10 +1,7 @@
 """One vLLM server process."""
 
 import json
-import os
-import secrets
 import shutil
-import tempfile
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,10 +16,10 @@ from dropgate.engine.client import SERVED_NAME, Endpoint, is_healthy
 from dropgate.engine.diagnosis import RootCause, root_cause
 from dropgate.engine.environment import server_command
 from dropgate.engine.log import BootFigures, boot_figures
-from dropgate.engine.toolchain import compiler_settings
+from dropgate.engine.standby import Standby, environment_on
 from dropgate.fit.plan import Plan
 from dropgate.hardware.machine import Machine
-from dropgate.processes import Child, child_environment, free_port
+from dropgate.processes import free_port
 from dropgate.values import MIB, fingerprint
 
 SILENCE_LIMIT_S = 1800.0
@@ -65,40 +62,23 @@ def view_of(checkpoint: Checkpoint, digest: str) -> Path:
 
 
 def environment(launch: Launch, key: str) -> dict[str, str]:
-    settings = {"VLLM_API_KEY": key, "HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1", "NO_COLOR": "1"}
-    settings |= {"PYTHONUNBUFFERED": "1", "VLLM_LOGGING_LEVEL": "INFO"}
-    # HAProxy uses its connections again, and drops idle ones long before this. At vLLM's 5 s the two would race.
-    settings["VLLM_HTTP_TIMEOUT_KEEP_ALIVE"] = "3600"
-    defaults = {"VLLM_CACHE_ROOT": str(paths.cache("vllm"))}
-    if launch.machine.card.is_cpu:
-        settings["GLOO_SOCKET_IFNAME"] = "lo"
-        # By default vLLM keeps a core idle for the front end, and starts one more process.
-        defaults |= {"VLLM_CPU_NUM_OF_RESERVED_CPU": "0", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-    else:
-        # NVML numbers cards in PCI order and CUDA by speed; the cards that were measured must be the ones used.
-        settings |= {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": launch.machine.visible}
-        defaults |= compiler_settings(launch.candidate.engine)
-    inherited = {name: value for name, value in child_environment().items() if name != "VLLM_CPU_KVCACHE_SPACE"}
-    return defaults | inherited | settings
+    return environment_on(launch.machine, launch.candidate.engine, key)
 
 
 class Server:
-    def __init__(self, launch: Launch, log: Path) -> None:
-        self._scratch = Path(tempfile.mkdtemp(prefix=".engine-", dir=log.parent))
+    def __init__(self, launch: Launch, log: Path, standby: Standby | None = None) -> None:
         self._log, self._well_at = log, 0
         model = view_of(launch.checkpoint, launch.candidate.checkpoint_digest)
-        template_file = self._scratch / "chat_template.jinja"
-        template_file.write_text(launch.candidate.flags.text("--chat-template") or "", encoding="utf-8")
         command = server_command(launch.candidate.engine, model)
+        self._standby = standby = standby or Standby(launch.candidate.engine, launch.machine, log.parent)
+        template_file = standby.folder / "chat_template.jinja"
+        template_file.write_text(launch.candidate.flags.text("--chat-template") or "", encoding="utf-8")
         port = free_port()
-        self.endpoint = Endpoint(f"http://127.0.0.1:{port}", secrets.token_hex(24), launch.served_name)
-        env = environment(launch, self.endpoint.key)
+        self.endpoint = Endpoint(f"http://127.0.0.1:{port}", standby.key, launch.served_name)
         compressed = ModelConfig(launch.checkpoint.config).quantization.get("quant_method") == "compressed-tensors"
         if launch.machine.card.is_cpu and (launch.is_nvfp4 or compressed):
-            env["PYTHONPATH"] = str(install_cpu_kernel(self._scratch / "plugin"))
-        # vLLM runs ninja, which lies beside it.
-        env["PATH"] = os.pathsep.join([str(Path(command[0]).parent), env.get("PATH", "")])
-        self._child = Child([*command, *arguments(launch, port, template_file)], env=env, log=log)
+            install_cpu_kernel(standby.plugins)
+        self._child = standby.start([*command, *arguments(launch, port, template_file)], log)
 
     def wait_until_ready(self) -> BootFigures | RootCause:
         while self._child.status is None:
@@ -106,7 +86,7 @@ class Server:
                 return boot_figures(self._child.output())
             if time.time() - self._log.stat().st_mtime > SILENCE_LIMIT_S:
                 return RootCause(fault="unknown", text=f"its log was silent for {SILENCE_LIMIT_S:.0f} s")
-            time.sleep(0.25)
+            time.sleep(0.1)
         return self.cause_of_death()
 
     @property
@@ -131,8 +111,7 @@ class Server:
             self._well_at = self._log.stat().st_size
 
     def stop(self) -> None:
-        self._child.stop()
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        self._standby.stop()
 
 
 def install_cpu_kernel(folder: Path) -> Path:
