@@ -3,16 +3,17 @@
 Run: python -m benchmarks.runner
 """
 
+import functools
 import json
 import multiprocessing
 import os
 import random
-import re
 import tempfile
 import time
 import zlib
 from pathlib import Path
 
+import msgspec
 from aiohttp import web
 
 from dropgate.config.flags import Flags
@@ -41,27 +42,43 @@ CASES = {
 }
 
 
+@functools.cache
+def id_of(word: str) -> int:
+    return zlib.crc32(word.encode()) % 100_000
+
+
+@functools.cache
+def place_of(token: int) -> msgspec.Raw:
+    entry = {"logprob": -1.2345678901234567, "rank": 3, "decoded_token": " word"}
+    return msgspec.Raw(msgspec.json.encode({token: entry}))
+
+
 def ids_of(text: str) -> list[int]:
-    return [zlib.crc32(word.encode()) % 100_000 for word in re.findall(r"\S+", text)]
+    return list(map(id_of, text.split()))
 
 
 def serve(port: int) -> None:
     """Its replies have the fields and the size of vLLM's."""
     likeliest = {f"token_id:{token}": -1.2345678901234567 for token in (*ids_of("A B C D"), *range(16))}
 
+    def reply(**fields: object) -> web.Response:
+        return web.Response(body=msgspec.json.encode(fields), content_type="application/json")
+
+    def scored(ids: list[int], body: dict) -> dict:
+        places = [None, *map(place_of, ids[1:])]
+        return {"prompt_logprobs": places, "prompt_token_ids": ids if body.get("return_token_ids") else None}
+
     async def answer(request: web.Request) -> web.Response:
         body = await request.json()
         if request.path == "/tokenize":
-            return web.json_response({"tokens": ids_of(body["prompt"])})
-        choice = {"finish_reason": "stop", "message": {"content": "A"}, "text": "A"}
+            return reply(tokens=ids_of(body["prompt"]))
+        choices = [choice := {"finish_reason": "stop", "message": {"content": "A"}, "text": "A"}]
         if "prompt_logprobs" in body:
-            entry = {"logprob": -1.2345678901234567, "rank": 3, "decoded_token": " word"}
-            ids = ids_of(body["prompt"]) if isinstance(body["prompt"], str) else body["prompt"]
-            choice["prompt_logprobs"] = [None, *({token: entry} for token in ids[1:])]
-            choice["prompt_token_ids"] = ids if body.get("return_token_ids") else None
+            prompts = map(ids_of, body["prompt"]) if isinstance(body["prompt"][0], str) else [body["prompt"]]
+            choices = [choice | scored(ids, body) | {"index": index} for index, ids in enumerate(prompts)]
         if "logprobs" in body:
             choice["logprobs"] = {"tokens": [next(iter(likeliest))], "top_logprobs": [likeliest]}
-        return web.json_response({"choices": [choice], "usage": {"completion_tokens": 1}})
+        return reply(choices=choices, usage={"completion_tokens": 1})
 
     app = web.Application()
     app.router.add_post("/{path:.*}", answer)

@@ -27,6 +27,7 @@ GSM8K = SHARED / "gsm8k/test.jsonl"
 CHOICES = [
     {"text": "Water freezes when it gets very", "choices": ["cold", "hot", "loud"], "label": 0},
     {"text": "A triangle has ", "choices": ["nine sides", "three sides"], "label": 1},
+    {"text": "He took the", "choices": ["dog for a walk", "moon to bed with him", "bus", "train home"], "label": 0},
     {"text": "Cows give us", "choices": ["wool", "milk", "honey"], "label": 1},
     {"text": "The opposite of up is", "choices": ["down", "high"], "label": 1},
     {"text": "Which is red?\nA. Blood\nB. Snow\nAnswer:", "choices": ["A", "B", "Q"], "label": 0},

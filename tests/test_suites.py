@@ -3,9 +3,11 @@
 import json
 import shutil
 import socket
+import sys
 from collections import defaultdict
 
 import datasets
+import jinja2
 import nltk
 import pytest
 
@@ -13,13 +15,13 @@ from dropgate import InputError
 from dropgate.config.rows import read_own_items
 from dropgate.evaluation.code_sandbox import runs_to_its_end
 from dropgate.evaluation.requests import Reply
-from dropgate.evaluation.suite import find_suite, load_suite
+from dropgate.evaluation.suite import Suite, find_suite, load_suite
 from dropgate.evaluation.workload import build_workload
 from dropgate.pipeline.fitting import fit
 from dropgate.pipeline.job import plan_job
 from dropgate.pipeline.preparation import prepare
 from tests.support.checking import inspected
-from tests.support.command import codes
+from tests.support.command import codes, run
 
 needs_sandbox = pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")
 SUBJECTS = ["biology", "business", "chemistry", "computer science", "economics", "engineering", "health", "history"]
@@ -230,3 +232,19 @@ def test_a_team_adds_a_task_in_one_line(built, tmp_path, match, right, wrong):
 def test_an_answer_matches_however_its_accents_and_spaces_are_encoded(built, tmp_path):
     (tmp_path / "ours.csv").write_text("prompt,answer\nWho?,Zoe\u0308\u00a0Roy\n", encoding="utf-8")
     assert score(built("tasks: [{name: ours, file: ours.csv}]").tasks["ours"], "It is Zo\u00eb Roy.") == 1
+
+
+def test_a_tasks_template_is_compiled_once_and_not_for_each_document(monkeypatch):
+    compiled, compile_ = [], jinja2.Environment.compile
+    monkeypatch.setattr(jinja2.Environment, "compile", lambda *given: compiled.append(given[1]) or compile_(*given))
+    spec = {"name": "smoke_arithmetic", "config": {"doc_to_text": "Once only: {{ 1 + 1 }}"}}
+    workload = build_workload(Suite.model_validate({"tasks": [spec]}), chat=False, context_tokens=512)
+    assert [item.requests[0].text[:12] for item in workload.tasks["smoke_arithmetic"].items] == ["Once only: 2"] * 48
+    assert compiled.count("Once only: {{ 1 + 1 }}") == 1
+
+
+def test_a_run_that_ends_before_its_suite_never_imports_lm_eval():
+    script = "import sys, dropgate.fleet.orchestrator as o; o.load_flow('triage'); print(*sys.modules)"
+    imported = run("-c", script, program=sys.executable).stdout.split()
+    assert "dropgate.evaluation.harness" in imported
+    assert not {"lm_eval", "datasets", "transformers"} & {*imported}

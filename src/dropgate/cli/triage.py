@@ -9,6 +9,7 @@ from dropgate.cli.options import AsJson, Base, Detach, Here, Model, SlotName, Ve
 from dropgate.cli.terminal import Terminal, command, plain
 from dropgate.cli.views import cost_view, outcome_view
 from dropgate.findings import verdict_of
+from dropgate.processes import importing
 
 if TYPE_CHECKING:
     from dropgate.fleet.deployments import HandedOver
@@ -91,13 +92,18 @@ def run_to_verdict(terminal: Terminal, flow: str, job: "Job", *, detach: bool) -
 
 def _begin(job: "Job") -> None:
     from dropgate.fleet.orchestrator import load_flow
+    from dropgate.pipeline.head_start import found_a_fault
     from dropgate.pipeline.inspection import look_at_once
 
-    look_at_once(job.reference, job.exactly().settings)
-    load_flow("triage")
-    from dropgate.pipeline.baseline import on_slots_engine
+    with importing():
+        look_at_once(job.reference, job.exactly().settings)
+        load_flow("triage")
+        from dropgate.evaluation.harness import import_harness
+        from dropgate.pipeline.baseline import on_slots_engine
 
-    on_slots_engine(job)  # Opens MLflow, which then stays open.
+        on_slots_engine(job)  # Opens MLflow, which then stays open.
+        if not found_a_fault("inspect"):
+            import_harness()
 
 
 def show_verdict(terminal: Terminal, outcome: "Outcome | HandedOver") -> NoReturn:

@@ -12,6 +12,7 @@ from http.client import HTTPConnection, HTTPException
 from typing import Annotated, Any, Self, TypeVar
 
 import aiohttp
+import msgspec
 from pydantic import AfterValidator
 
 from dropgate import cancelling, stopping
@@ -52,6 +53,36 @@ class Completion(Frozen):
     ids: tuple[int, ...] = ()
 
 
+class _Entry(msgspec.Struct):
+    logprob: float | None
+    rank: int | None = None
+
+
+class _ScoredPrompt(msgspec.Struct):
+    """vLLM writes an object for every token of the prompt. Only those that are wanted are ever parsed."""
+
+    prompt_logprobs: list[msgspec.Raw]
+    prompt_token_ids: list[int] | None = None
+    finish_reason: str | None = None
+    index: int = 0
+
+    def places(self, first: int) -> list[dict[int, _Entry]]:
+        return list(map(_PLACE.decode, self.prompt_logprobs[first:]))
+
+    def own(self, ids: Sequence[int], first: int) -> list[tuple[float, bool]]:
+        entries = (place[token] for token, place in zip(ids[first:], self.places(first), strict=True))
+        return [(_logprob(entry), entry.rank == 1) for entry in entries]
+
+
+class _Scored(msgspec.Struct):
+    choices: list[_ScoredPrompt]
+
+
+_PLACE = msgspec.json.Decoder(dict[int, _Entry])
+_SCORED = msgspec.json.Decoder(_Scored)
+UNREADABLE = (aiohttp.ClientError, json.JSONDecodeError, msgspec.DecodeError)
+
+
 def is_healthy(endpoint: Endpoint) -> bool | None:
     """None when this process could not ask, for want of a file, a port or memory: that says nothing of the engine."""
     try:
@@ -67,7 +98,7 @@ def is_healthy(endpoint: Endpoint) -> bool | None:
 def _worth_retrying(error: BaseException) -> bool:
     if isinstance(error, RequestRefusedError):
         return error.status >= 500 or error.status in (408, 429)
-    return isinstance(error, aiohttp.ClientError | json.JSONDecodeError)
+    return isinstance(error, UNREADABLE)
 
 
 class Client:
@@ -138,7 +169,7 @@ class Client:
         )
 
     async def chat_streamed(self, messages: Sequence[Json], **options: Any) -> Completion:
-        body = await self._send("/v1/chat/completions", {"messages": messages, "stream": True, **options}, raw=True)
+        body = await self._send("/v1/chat/completions", {"messages": messages, "stream": True, **options}, bytes.decode)
         events = [json.loads(line[6:]) for line in body.split("\n") if line.startswith("data: {")]
         choices = [choice for event in events for choice in event.get("choices", ())]
         if not choices or any("error" in event for event in events):
@@ -157,23 +188,25 @@ class Client:
 
     async def logprobs(self, ids: Sequence[int], first: int = 1) -> list[tuple[float, bool]]:
         """For each token from that place on: its log-probability, and whether it was the likeliest."""
-        places = (await self._scored(ids, 0))[first - 1 :]
-        entries = [place[str(token)] for token, place in zip(ids[first:], places, strict=True)]
-        return list(map(_logprob, entries))
+        return (await self._prompts_scored(ids, 0))[0].own(ids, first)
 
     async def logprobs_after(self, head: Sequence[int], text: str) -> list[tuple[float, bool]] | None:
         """The same for the tokens of `text` that follow `head`, with no call to tokenize it. None if it does not begin
         with those."""
-        choice = await self._prompt_scored(text, 0, return_token_ids=True)
-        if (ids := choice.get("prompt_token_ids") or [])[: len(head)] != head:
-            return None
-        places = choice["prompt_logprobs"][len(head) :]
-        return [_logprob(place[str(token)]) for token, place in zip(ids[len(head) :], places, strict=True)]
+        return (await self.logprobs_after_each(head, [text]))[0]
+
+    async def logprobs_after_each(
+        self, head: Sequence[int], texts: Sequence[str]
+    ) -> list[list[tuple[float, bool]] | None]:
+        """In one call."""
+        choices = await self._prompts_scored(texts, 0, return_token_ids=True)
+        tokenized = ((choice, choice.prompt_token_ids or []) for choice in choices)
+        return [choice.own(ids, len(head)) if ids[: len(head)] == head else None for choice, ids in tokenized]
 
     async def top_logprobs(self, ids: Sequence[int], top: int) -> list[dict[int, float]]:
         """For each token after the first: itself, and the likeliest tokens in its place."""
-        places = await self._scored(ids, top)
-        return [{int(token): float(entry["logprob"]) for token, entry in place.items()} for place in places]
+        places = (await self._prompts_scored(ids, top))[0].places(1)
+        return [{token: _logprob(entry) for token, entry in place.items()} for place in places]
 
     async def continue_greedily(
         self, prompt: Sequence[int], length: int, top: int, cache_salt: str
@@ -189,12 +222,20 @@ class Client:
         places = [{number(token): float(value) for token, value in place.items()} for place in found["top_logprobs"]]
         return list(map(number, found["tokens"])), places
 
-    async def _scored(self, ids: Sequence[int], top: int) -> list[Json]:
-        return list((await self._prompt_scored(ids, top))["prompt_logprobs"][1:])
+    async def _prompts_scored(
+        self, prompt: Sequence[str] | Sequence[int], top: int, **options: Any
+    ) -> list[_ScoredPrompt]:
+        def read(body: bytes) -> list[_ScoredPrompt]:
+            try:
+                choices = _SCORED.decode(body).choices
+            except msgspec.ValidationError as error:  # To ask again would not help.
+                raise TypeError(f"{self.who} does not score a prompt as vLLM does: {error}") from None
+            for choice in choices:
+                _check_finished(choice.finish_reason, self.who)
+            return sorted(choices, key=lambda choice: choice.index)
 
-    async def _prompt_scored(self, prompt: str | Sequence[int], top: int, **options: Any) -> Any:
         request = {"prompt": prompt, "max_tokens": 1, "temperature": 0, "prompt_logprobs": top, **options}
-        return (await self._post("/v1/completions", request))["choices"][0]
+        return await self._send("/v1/completions", request, read)
 
     async def counters(self) -> dict[str, float]:
         """vLLM's Prometheus figures, summed over their labels."""
@@ -207,39 +248,45 @@ class Client:
         return totals
 
     async def _post(self, path: str, body: Json) -> Any:
-        return await self._send(path, body, raw=False)
+        return await self._send(path, body, self._read)
 
-    async def _send(self, path: str, body: Json, *, raw: bool) -> Any:
+    def _read(self, body: bytes) -> Any:
+        answer = json.loads(body)
+        for choice in answer.get("choices", ()):
+            _check_finished(choice.get("finish_reason"), self.who)
+        return answer
+
+    async def _send(self, path: str, body: Json, read: Callable[[bytes], T]) -> T:
         """tenacity would add a fifth to the CPU time of every call."""
         body = {"model": self._endpoint.name, **body}
         try:
             for failures in range(self._attempts - 1):
                 try:
-                    return await self._attempt(path, body, raw)
+                    return read(await self._attempt(path, body))
                 except Exception as error:
                     if not _worth_retrying(error):
                         raise
                     await asyncio.sleep(self._pause_s(error, failures))
-            return await self._attempt(path, body, raw)
-        except (aiohttp.ClientError, json.JSONDecodeError) as error:
+            return read(await self._attempt(path, body))
+        except UNREADABLE as error:
             raise EngineLostError(f"The engine stopped answering ({type(error).__name__}: {error}).") from error
 
     def _pause_s(self, error: Exception, failures: int) -> float:
         asked_s = error.retry_after_s if isinstance(error, RequestRefusedError) else 0
         return min(max(asked_s, 0.25 * 2.0**failures), 60)
 
-    async def _attempt(self, path: str, body: Json, raw: bool) -> Any:
-        async def exchange() -> Any:
+    async def _attempt(self, path: str, body: Json) -> bytes:
+        async def exchange() -> bytes:
             async with self._session.post(self._endpoint.url + path, json=body) as response:
-                text = await response.text()
+                said = await response.read()
             if response.status != 200:
                 message, after = (
-                    f"{self.who} answered HTTP {response.status}: {_reason(text)}",
+                    f"{self.who} answered HTTP {response.status}: {_reason(said.decode(errors='replace'))}",
                     response.headers.get("Retry-After", ""),
                 )
                 raise RequestRefusedError(message, response.status, float(after) if after.isdecimal() else 0)
             self._last_progress = time.monotonic()
-            return text if raw else _finished(json.loads(text), self.who)
+            return said
 
         pending = asyncio.ensure_future(exchange())
         try:
@@ -263,16 +310,14 @@ class Client:
             raise EngineHungError(f"The engine processed no token for {STALL_S:.0f} s.")
 
 
-def _finished(answer: Any, who: str) -> Any:
+def _check_finished(reason: object, who: str) -> None:
     """An engine that is shutting down answers 200, with a reply that it gave up on."""
-    for choice in answer.get("choices", ()):
-        if re.search("abort|error|resource|timeout|cancel", ended := str(choice.get("finish_reason"))):
-            raise RequestRefusedError(f"{who} ended a request with the reason {ended!r}.", 500)
-    return answer
+    if re.search("abort|error|resource|timeout|cancel", str(reason)):
+        raise RequestRefusedError(f"{who} ended a request with the reason {str(reason)!r}.", 500)
 
 
-def _logprob(entry: Json) -> tuple[float, bool]:
-    return float("nan" if entry["logprob"] is None else entry["logprob"]), entry["rank"] == 1
+def _logprob(entry: _Entry) -> float:
+    return float("nan" if entry.logprob is None else entry.logprob)
 
 
 def _tokens(answer: Json) -> int:

@@ -1,19 +1,17 @@
-"""Finds and loads lm-eval's tasks."""
+"""Finds and loads lm-eval's tasks. It is imported late, since most runs end before they need a suite."""
 
 import copy
+import functools
 import io
 import logging
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
-import lm_eval.tasks
 import numpy as np
-from lm_eval.tasks import TaskManager
-from lm_eval.tasks._factory import TaskFactory
-from lm_eval.tasks._index import TaskIndex
 
 from dropgate import paths
 from dropgate.config.files import suggest
@@ -22,15 +20,29 @@ from dropgate.errors import DropgateError, InputError, TransientError
 from dropgate.evaluation.own_task import harness_config, items_of
 from dropgate.evaluation.suite import SuiteTask
 
-STOCK_TASKS = Path(lm_eval.tasks.__file__).parent
+STOCK_TASKS = Path(str(distribution("lm_eval").locate_file("lm_eval/tasks")))
 FEWSHOT_SEED = 1234
+TEMPLATES_KEPT = 4096
 log = logging.getLogger(__name__)
+
+
+@functools.cache
+def import_harness() -> None:
+    """lm-eval compiles a task's template anew for each use on each document, and that is most of its time."""
+    import lm_eval.tasks
+    import lm_eval.utils
+
+    lm_eval.utils.env.from_string = functools.lru_cache(TEMPLATES_KEPT)(lm_eval.utils.env.from_string)
 
 
 def load_tasks(
     spec: SuiteTask, include: Sequence[Path], metadata: Mapping[str, Any], *, chat: bool, items: Sequence[OwnItem] = ()
 ) -> list[Any]:
     """The lm-eval tasks behind a task, group, tag or file, with their data fetched. `items`: the file's, if read."""
+    from lm_eval.tasks._factory import TaskFactory
+    from lm_eval.tasks._index import TaskIndex
+
+    import_harness()
     name = spec.name
     config = harness_config(spec, items or items_of(spec, spec.file), chat=chat) if spec.file else None
     own = config and TaskIndex.entry_from_config(config)
@@ -80,6 +92,8 @@ def harness_errors(name: str) -> Iterator[None]:
 
 def _index_for(name: str, include: Sequence[Path]) -> dict[str, Any]:
     """Indexing all of lm-eval takes many seconds, so the folders that the name suggests are tried first."""
+    from lm_eval.tasks import TaskManager
+
     for folder in include:
         if not folder.is_dir():
             raise InputError(f"The suite includes {folder}, which is not a folder.")

@@ -6,8 +6,6 @@ import math
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
-from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
-
 from dropgate.engine.client import Client
 from dropgate.errors import InfrastructureError, RequestRefusedError
 from dropgate.evaluation.requests import Reply, Request
@@ -35,11 +33,14 @@ class Likelihoods:
         self._by_next_token = by_next_token
         self._head = _shared(functools.partial(client.tokenize, special=True))
         self._next = _shared(functools.partial(client.continue_greedily, length=1, top=TOP, cache_salt="likelihood"))
+        self._gathering: dict[str, tuple[list[str], asyncio.Task[Sequence[Scored | None]]]] = {}
         self._choices: dict[tuple[object, ...], list[int]] = {}
 
     async def ask(self, request: Request) -> Reply:
         if request.kind == "loglikelihood":
             return _reply(await self._of_pair(request.text, request.continuation))
+        from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+
         ids = await self._client.tokenize(request.text, special=False)
         windows = get_rolling_token_windows(ids, self._prefix_id, self._context_tokens - 2, context_len=1)
         parts = [_reply(await self._of_tokens(*make_disjoint_window(window))) for window in windows]
@@ -53,7 +54,7 @@ class Likelihoods:
         added = context[len(stripped) :] + continuation
         # No byte makes more than one token, so this much is sure to fit.
         fits = len(head) + len(added.encode(errors="replace")) < self._context_tokens
-        if " " in added.strip() and fits and (scored := await self._client.logprobs_after(head, stripped + added)):
+        if " " in added.strip() and fits and (scored := await self._of_ending(stripped, head, added)):
             return scored
         if not (tail := self._choices.get(joint := (*head[-JOINT_TOKENS:], added))):
             whole = await self._client.tokenize(context + continuation, special=True)
@@ -61,6 +62,19 @@ class Likelihoods:
             if whole[:-1] == head:
                 self._choices[joint] = tail
         return await self._of_tokens(head, tail)
+
+    async def _of_ending(self, context: str, head: list[int], ending: str) -> Scored | None:
+        """An item's choices have all waited for its head, so they come at the same moment, and go in one call."""
+
+        async def send() -> Sequence[Scored | None]:
+            return await self._client.logprobs_after_each(head, self._gathering.pop(context)[0])
+
+        if context not in self._gathering:
+            self._gathering[context] = [], asyncio.create_task(send())
+        texts, call = self._gathering[context]
+        place = len(texts)
+        texts.append(context + ending)
+        return (await call)[place]
 
     async def _of_tokens(self, context: list[int], continuation: list[int]) -> Scored:
         """vLLM reads no prefix from its cache to score a prompt. So a choice of one token is first looked for among the

@@ -42,6 +42,7 @@ def prefixes_together(requests: Sequence[Request]) -> Iterator[Request]:
 def _work(request: Request, after: Request | None = None) -> float:
     """In characters of a prompt."""
     prompt, before = request.prompt, after.prompt if after else ""
-    cached = bisect(range(len(before)), False, key=lambda end: not prompt.startswith(before[: end + 1]))
+    same = len(request.text) if after and after.text == request.text else 0
+    cached = bisect(range(len(before)), False, same, key=lambda end: not prompt.startswith(before[: end + 1]))
     reply_tokens = USED_SHARE * int(request.options.get("max_gen_toks", 0))
     return len(prompt) - cached + reply_tokens * PROMPT_TOKENS_A_REPLY_TOKEN * CHARACTERS_A_TOKEN

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import datasets
-
 from dropgate.config.messages import as_transcript
 from dropgate.config.team_items import OwnItem, read_team_items
 from dropgate.errors import InputError
@@ -36,6 +34,8 @@ def question_of(spec: SuiteTask, item: OwnItem) -> Question:
 
 
 def harness_config(spec: SuiteTask, items: Sequence[OwnItem], *, chat: bool) -> dict[str, Any]:
+    import datasets
+
     rows = [{"prompt": item.prompt, "answer": " | ".join(item.answers)} for item in items]
     return {
         "task": spec.name,

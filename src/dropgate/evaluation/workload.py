@@ -7,8 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lm_eval.models.utils import normalize_gen_kwargs
-
 from dropgate.config.files import suggest
 from dropgate.config.messages import as_transcript, has_image
 from dropgate.config.team_items import OwnItem
@@ -229,6 +227,8 @@ def _items(task: Any, repeats: int, chat: bool) -> list[Item]:
 
 
 def _request(instance: Any, as_chat: bool) -> Request:
+    from lm_eval.models.utils import normalize_gen_kwargs
+
     text, *rest = instance.args
     if instance.request_type != "generate_until":
         return Request(instance.request_type, text, continuation=rest[0] if rest else "")

@@ -125,7 +125,8 @@ class _EmbeddedServer(Child):
             "PREFECT__SERVER_EPHEMERAL": "1",
             "PREFECT__SERVER_FINAL": "1",
         }
-        uvicorn = f"import gc; gc.set_threshold({RARE_COLLECTION}); import uvicorn; uvicorn.main()"
+        uvicorn = "import gc; gc.disable(); import prefect.server.api.server, uvicorn; gc.freeze(); gc.enable(); "
+        uvicorn += f"gc.set_threshold({RARE_COLLECTION}); uvicorn.main()"
         command = [sys.executable, "-P", "-c", uvicorn, "--factory", "prefect.server.api.server:create_app"]
         command += ["--host", "127.0.0.1", "--port", str(port), "--log-level", "error", "--lifespan", "on"]
         inherited = {name: value for name, value in child_environment().items() if not name.startswith("PREFECT_")}

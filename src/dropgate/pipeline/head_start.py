@@ -30,6 +30,13 @@ def may_be_begun(stage: Callable[P, Staged[T]]) -> Callable[P, Staged[T]]:
     return taken_over
 
 
+def found_a_fault(stage: str) -> bool:
+    """So far."""
+    if not ((begun := _begun.get(stage)) and begun.done()):
+        return False
+    return isinstance(result := begun.result()[1], Exception) or any(finding.ends_run for finding in result.findings)
+
+
 def begin(first: Callable[..., Staged[Any]], argument: object, then: Callable[..., Staged[Any]], other: object) -> None:
     """On a thread: `first(argument)`, and `then(its value, other)`."""
 
