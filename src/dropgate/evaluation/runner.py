@@ -4,23 +4,22 @@ import asyncio
 import math
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from dropgate import progress
 from dropgate.errors import EngineLostError, OverBudgetError, RequestRefusedError
-from dropgate.evaluation.ordering import prefixes_together
+from dropgate.evaluation.flight import Ask, Flight, replies_among
 from dropgate.evaluation.requests import Reply, Request
-from dropgate.evaluation.store import Evidence, ReplyWriter
+from dropgate.evaluation.store import Evidence
+from dropgate.evaluation.window import Window, reach
 from dropgate.evaluation.workload import Workload
 from dropgate.gate.suite import Gate
 from dropgate.gate.task import UNASKED, Score
 
-Ask = Callable[[Request], Awaitable[Reply]]
 Enough = Callable[[], bool]
 """Whether to stop asking, though the gate is not settled."""
 Step = tuple[str, int]
-Arrival = tuple[Request, Reply] | Exception
 
 
 class Tally:
@@ -42,13 +41,16 @@ class Tally:
         self._score(gate.order)
 
     def missing(self) -> Iterator[Request]:
-        """In the gate's order. A request that several items share is asked once."""
-        handed_out = set()
-        for step in self.gate.order:
+        return (request for _, request in self.missing_at().values())
+
+    def missing_at(self) -> dict[str, tuple[int, Request]]:
+        """By key and in the gate's order, each with its place there. A request that items share is asked once."""
+        found: dict[str, tuple[int, Request]] = {}
+        for place, step in enumerate(self.gate.order):
             for request in self._requests(step):
-                if request.key not in self.replies and request.key not in handed_out:
-                    handed_out.add(request.key)
-                    yield request
+                if request.key not in self.replies:
+                    found.setdefault(request.key, (place, request))
+        return found
 
     def add(self, request: Request, reply: Reply) -> None:
         self.add_all([(request, reply)])
@@ -101,59 +103,30 @@ async def run(
 ) -> None:
     """One queue for all tasks, so the engine never drains between them. A failed request raises; it is never scored.
 
-    It starts with a quarter of the requests in flight and adds one with each reply, so that a badly broken model is
-    judged on a small first batch. `until_s`, on the monotonic clock, is looked at only once another item counts,
-    so a run that is resumed always gets further.
+    `until_s`, on the monotonic clock, is looked at only once another item counts, so a run that is resumed always
+    gets further.
     """
-    requests = prefixes_together(list(tally.missing()))
-    arrived: asyncio.Queue[Arrival] = asyncio.Queue()
-    workers: list[asyncio.Task[None]] = []
-
-    async def work(writer: ReplyWriter) -> None:
-        try:
-            for request in requests:
-                reply = await ask(request)
-                writer.keep([(request.key, reply)])
-                arrived.put_nowait((request, reply))
-                if len(workers) < concurrency:
-                    workers.append(asyncio.create_task(work(writer)))
-        except Exception as error:
-            arrived.put_nowait(error)
-
     counted = tally.gate.items_counted
     remaining = len(tally.gate.order) - len(tally.scores)
     with evidence.writer() as writer, progress.bar("evaluating", remaining, "items") as advance:
-        workers += [asyncio.create_task(work(writer)) for _ in range(max(concurrency // 4, 1))]
+        flight = Flight(Window(tally.missing_at(), concurrency), ask, writer)
         try:
             while not (tally.gate.settled or enough()):
                 if time.monotonic() > until_s and tally.gate.items_counted > counted:
                     raise OverBudgetError(
                         f"{tally.gate.items_counted:,} of {len(tally.gate.order):,} items were answered."
                     )
-                results = [await arrived.get(), *_waiting_in(arrived)]
+                flight.send_up_to(reach(tally.gate))
+                results = [await flight.arrived.get(), *flight.waiting()]
                 before = len(tally.scores)
-                # Scoring may run code or ask a judge, and must not hold up the workers.
-                await asyncio.to_thread(tally.add_all, _replies_among(results))
+                # Scoring may run code or ask a judge, and must not hold up the requests.
+                await asyncio.to_thread(tally.add_all, replies_among(results))
                 advance(len(tally.scores) - before)
                 if not tally.gate.settled and (error := next((r for r in results if isinstance(r, Exception)), None)):
                     raise error
         except (EngineLostError, RequestRefusedError):
-            await _stop(workers)  # And a restarted engine is not asked again for what has arrived.
-            await asyncio.to_thread(tally.add_all, _replies_among(_waiting_in(arrived)))
+            await flight.stop()  # And a restarted engine is not asked again for what has arrived.
+            await asyncio.to_thread(tally.add_all, replies_among(flight.waiting()))
             raise
         finally:
-            await _stop(workers)
-
-
-async def _stop(workers: list[asyncio.Task[None]]) -> None:
-    for worker in workers:
-        worker.cancel()
-    await asyncio.gather(*workers, return_exceptions=True)
-
-
-def _waiting_in(queue: asyncio.Queue[Arrival]) -> list[Arrival]:
-    return [queue.get_nowait() for _ in range(queue.qsize())]
-
-
-def _replies_among(results: list[Arrival]) -> list[tuple[Request, Reply]]:
-    return [result for result in results if not isinstance(result, Exception)]
+            await flight.stop()

@@ -61,12 +61,18 @@ class Bet:
             stakes = {min(stake * worst_loss, max(STAKES)): part for stake, part in STAKES_ON_HINTS.items()}
             self._purses.append(_Purse(mean - hints.mean, hints.lowest_miss, items, stakes))
         self._goal = 1 / alpha
+        self._wealth = 1.0
         self.won = False
+
+    @property
+    def progress(self) -> float:
+        """1 once it is won. It grows about evenly with the values read, where the bet is right."""
+        return 1.0 if self.won else math.log(max(self._wealth, 1), self._goal)
 
     def see(self, value: float, guess: float = 0) -> None:
         if self.won:
             return
         for purse, seen in zip(self._purses, (value, value - guess), strict=False):
             purse.see(seen)
-        wealth = math.fsum(held for purse in self._purses for held in purse.wealth)
-        self.won = wealth >= self._goal or any(purse.overdrawn for purse in self._purses)
+        self._wealth = math.fsum(held for purse in self._purses for held in purse.wealth)
+        self.won = self._wealth >= self._goal or any(purse.overdrawn for purse in self._purses)

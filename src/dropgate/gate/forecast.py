@@ -87,6 +87,10 @@ class Forecast:
         self.known: Cause | None = None
         """Why it will fail; empty when it will pass; None while that is open."""
 
+    @property
+    def progress_to_fail(self) -> float:
+        return max((min(bet.progress for _, bet in bets) for cause, bets in self._outcomes.items() if cause), default=0)
+
     def see(self, score: Score, baseline: Score | None, expected: float = 0) -> None:
         """`expected` is this item's, as in the outlook."""
         theirs = baseline or score

@@ -143,6 +143,12 @@ class Gate:
         return any(contest.known for contest in self._watched)
 
     @property
+    def progress_to_fail(self) -> float:
+        """From 0 to 1, of the task that is nearest to stopping the run. It paces the requests, and decides nothing."""
+        reading = (each for each in self._watched if len(self._counted[each.rule.name]) < each.rule.items)
+        return max((each.forecast.progress_to_fail for each in reading if each.forecast), default=0)
+
+    @property
     def counted(self) -> list[tuple[str, int]]:
         return self.order[: self._position]
 
