@@ -30,8 +30,8 @@ def workload(tmp_path_factory):
 class Engine:
     """A wrong reply takes three times the steps of a right one, as babble does."""
 
-    def __init__(self, wrong_share, first_steps=0):
-        self.wrong_share, self.first_steps = wrong_share, first_steps
+    def __init__(self, wrong_share, first_steps=0, tokens=0):
+        self.wrong_share, self.first_steps, self.tokens = wrong_share, first_steps, tokens
         self.sent, self.running, self.batches = 0, {}, []
 
     async def ask(self, request):
@@ -40,7 +40,7 @@ class Engine:
         self.running[done := asyncio.Event()] = (not self.sent and self.first_steps) or (6 if wrong else 2)
         self.sent += 1
         await done.wait()
-        return Reply(text="no" if wrong else number)
+        return Reply(text="no" if wrong else number, tokens=self.tokens)
 
     async def step_for(self, tally):
         while True:
@@ -83,6 +83,11 @@ def test_a_good_one_fills_the_engine_after_its_first_items(workload):
     assert judged(workload, engine := Engine(0)).items_used == ITEMS
     assert max(engine.batches) == PLACES
     assert sum(0 < batch < PLACES for batch in engine.batches) <= 8
+
+
+def test_a_model_that_reasons_fills_it_without_waiting_for_its_longest_thought(workload):
+    judged(workload, engine := Engine(0, first_steps=30, tokens=3000))
+    assert engine.batches[2:10] == [PLACES] * 8
 
 
 def test_a_long_first_reply_is_not_waited_for_alone(workload):

@@ -46,7 +46,8 @@ class Flight:
         if not self._landed:  # Those that come together share a transaction.
             asyncio.get_running_loop().call_soon(self._store)
         try:
-            self._landed.append((request, task.result()))
+            self._window.heard(reply := task.result())
+            self._landed.append((request, reply))
         except Exception as error:
             self._landed.append(error)
 

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Mapping
 
 from dropgate.evaluation.ordering import prefixes_together
-from dropgate.evaluation.requests import Request
+from dropgate.evaluation.requests import Reply, Request
 from dropgate.gate.suite import Gate
 
 FIRST_ITEMS = 32
@@ -16,6 +16,8 @@ GROWTH = 8
 BEYOND_FORECAST = 1.25
 NEVER_IDLE = 16
 """One in so many of the engine's places is kept filled, so that a long reply is not waited for alone."""
+LONG_REPLY_TOKENS = 2048
+"""The longer the replies, the less a prompt delays them and the longer a wait is. At this mean, all are filled."""
 
 
 def reach(gate: Gate) -> float:
@@ -31,6 +33,11 @@ class Window:
         self._sending = prefixes_together([request for _, request in requests.values()])
         self._in_turn = deque((place, key) for key, (place, _) in requests.items())
         self._sent: set[str] = set()
+        self._replies = self._reply_tokens = 0
+
+    def heard(self, reply: Reply) -> None:
+        self._replies += 1
+        self._reply_tokens += reply.tokens
 
     def take(self, in_flight: int, items: float) -> Request | None:
         """The next request, if it is time for one while so many items are within reach."""
@@ -38,7 +45,8 @@ class Window:
             self._sent.remove(self._in_turn.popleft()[1])
         if not self._in_turn or in_flight >= self._concurrency:
             return None
-        if self._in_turn[0][0] >= items and in_flight * NEVER_IDLE >= self._concurrency:
+        kept_filled = max(1 / NEVER_IDLE, self._reply_tokens / max(self._replies, 1) / LONG_REPLY_TOKENS)
+        if self._in_turn[0][0] >= items and in_flight >= kept_filled * self._concurrency:
             return None
         self._sent.add((request := next(self._sending)).key)
         return request
