@@ -66,6 +66,7 @@ MOVED = {
     "engine.log:RootCause": "engine.diagnosis:RootCause",
     "engine.log:root_cause": "engine.diagnosis:root_cause",
     "engine.replies:THINK_TAGS": "legacy:THINK_TAGS",
+    "engine.server:environment": "legacy:environment",
     "errors:UnjudgedError": "outcome.run:UnjudgedError",
     "evaluation.own_task:MATCHES": "evaluation.grading.matches:MATCHES",
     "evaluation.own_task:NUMBER": "evaluation.grading.numbers:NUMBER",

@@ -22,6 +22,8 @@ from dropgate.conversion.recipe import Recipe
 from dropgate.engine.bench import Bench
 from dropgate.engine.dry_boot import Question, dry_boot
 from dropgate.engine.environment import Engine
+from dropgate.engine.server import Launch
+from dropgate.engine.standby import environment_on
 from dropgate.errors import InfrastructureError
 from dropgate.evaluation import own_task
 from dropgate.evaluation.grading import matches
@@ -141,3 +143,7 @@ def check_engine_reads(engine: Engine, checkpoint: Checkpoint) -> None:
     refusal = dry_boot(engine, "a card", card, Question(checkpoint, Flags()))[0].refusal
     if refusal and refusal.fault == "model":
         raise InfrastructureError(f"{engine} cannot read the conversion's config: {refusal.text}")
+
+
+def environment(launch: Launch, key: str) -> dict[str, str]:
+    return environment_on(launch.machine, launch.candidate.engine, key)

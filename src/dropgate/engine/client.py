@@ -16,6 +16,7 @@ import msgspec
 from pydantic import AfterValidator
 
 from dropgate import cancelling, stopping
+from dropgate.engine.scored import ScoredPrompt, read_scored
 from dropgate.errors import EngineHungError, EngineLostError, RequestRefusedError
 from dropgate.values import Frozen
 
@@ -24,6 +25,7 @@ ATTEMPTS = 4
 STALL_S = 300.0
 """An engine that has requests and processes no token for this long has hung."""
 OUR_OWN_WANT = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
+UNREADABLE = (aiohttp.ClientError, json.JSONDecodeError, msgspec.DecodeError)
 Json = Mapping[str, Any]
 T = TypeVar("T")
 Text = Annotated[str, AfterValidator(lambda text: text.encode(errors="replace").decode())]
@@ -51,36 +53,6 @@ class Completion(Frozen):
     tokens: int = 0
     prompt_ids: tuple[int, ...] = ()
     ids: tuple[int, ...] = ()
-
-
-class _Entry(msgspec.Struct):
-    logprob: float | None
-    rank: int | None = None
-
-
-class _ScoredPrompt(msgspec.Struct):
-    """vLLM writes an object for every token of the prompt. Only those that are wanted are ever parsed."""
-
-    prompt_logprobs: list[msgspec.Raw]
-    prompt_token_ids: list[int] | None = None
-    finish_reason: str | None = None
-    index: int = 0
-
-    def places(self, first: int) -> list[dict[int, _Entry]]:
-        return list(map(_PLACE.decode, self.prompt_logprobs[first:]))
-
-    def own(self, ids: Sequence[int], first: int) -> list[tuple[float, bool]]:
-        entries = (place[token] for token, place in zip(ids[first:], self.places(first), strict=True))
-        return [(_logprob(entry), entry.rank == 1) for entry in entries]
-
-
-class _Scored(msgspec.Struct):
-    choices: list[_ScoredPrompt]
-
-
-_PLACE = msgspec.json.Decoder(dict[int, _Entry])
-_SCORED = msgspec.json.Decoder(_Scored)
-UNREADABLE = (aiohttp.ClientError, json.JSONDecodeError, msgspec.DecodeError)
 
 
 def is_healthy(endpoint: Endpoint) -> bool | None:
@@ -190,23 +162,14 @@ class Client:
         """For each token from that place on: its log-probability, and whether it was the likeliest."""
         return (await self._prompts_scored(ids, 0))[0].own(ids, first)
 
-    async def logprobs_after(self, head: Sequence[int], text: str) -> list[tuple[float, bool]] | None:
-        """The same for the tokens of `text` that follow `head`, with no call to tokenize it. None if it does not begin
-        with those."""
-        return (await self.logprobs_after_each(head, [text]))[0]
-
-    async def logprobs_after_each(
-        self, head: Sequence[int], texts: Sequence[str]
-    ) -> list[list[tuple[float, bool]] | None]:
-        """In one call."""
-        choices = await self._prompts_scored(texts, 0, return_token_ids=True)
-        tokenized = ((choice, choice.prompt_token_ids or []) for choice in choices)
-        return [choice.own(ids, len(head)) if ids[: len(head)] == head else None for choice, ids in tokenized]
+    async def logprobs_after(self, head: Sequence[int], texts: Sequence[str]) -> list[list[tuple[float, bool]] | None]:
+        """The same for the tokens of each text that follow `head`, in one call and with none to tokenize them. None for
+        a text that does not begin with those."""
+        return [choice.after(head) for choice in await self._prompts_scored(texts, 0, return_token_ids=True)]
 
     async def top_logprobs(self, ids: Sequence[int], top: int) -> list[dict[int, float]]:
         """For each token after the first: itself, and the likeliest tokens in its place."""
-        places = (await self._prompts_scored(ids, top))[0].places(1)
-        return [{token: _logprob(entry) for token, entry in place.items()} for place in places]
+        return (await self._prompts_scored(ids, top))[0].likeliest()
 
     async def continue_greedily(
         self, prompt: Sequence[int], length: int, top: int, cache_salt: str
@@ -224,15 +187,11 @@ class Client:
 
     async def _prompts_scored(
         self, prompt: Sequence[str] | Sequence[int], top: int, **options: Any
-    ) -> list[_ScoredPrompt]:
-        def read(body: bytes) -> list[_ScoredPrompt]:
-            try:
-                choices = _SCORED.decode(body).choices
-            except msgspec.ValidationError as error:  # To ask again would not help.
-                raise TypeError(f"{self.who} does not score a prompt as vLLM does: {error}") from None
-            for choice in choices:
+    ) -> list[ScoredPrompt]:
+        def read(body: bytes) -> list[ScoredPrompt]:
+            for choice in (choices := read_scored(body)):
                 _check_finished(choice.finish_reason, self.who)
-            return sorted(choices, key=lambda choice: choice.index)
+            return choices
 
         request = {"prompt": prompt, "max_tokens": 1, "temperature": 0, "prompt_logprobs": top, **options}
         return await self._send("/v1/completions", request, read)
@@ -314,10 +273,6 @@ def _check_finished(reason: object, who: str) -> None:
     """An engine that is shutting down answers 200, with a reply that it gave up on."""
     if re.search("abort|error|resource|timeout|cancel", str(reason)):
         raise RequestRefusedError(f"{who} ended a request with the reason {str(reason)!r}.", 500)
-
-
-def _logprob(entry: _Entry) -> float:
-    return float("nan" if entry.logprob is None else entry.logprob)
 
 
 def _tokens(answer: Json) -> int:

@@ -16,7 +16,7 @@ from dropgate.engine.client import SERVED_NAME, Endpoint, is_healthy
 from dropgate.engine.diagnosis import RootCause, root_cause
 from dropgate.engine.environment import server_command
 from dropgate.engine.log import BootFigures, boot_figures
-from dropgate.engine.standby import Standby, environment_on
+from dropgate.engine.standby import Standby
 from dropgate.fit.plan import Plan
 from dropgate.hardware.machine import Machine
 from dropgate.processes import free_port
@@ -59,10 +59,6 @@ def arguments(launch: Launch, port: int, template_file: Path) -> list[str]:
 def view_of(checkpoint: Checkpoint, digest: str) -> Path:
     """The same path for the same bytes: vLLM keys its compile cache on the model's path."""
     return checkpoint.linked_into(paths.cache("models") / fingerprint(digest, checkpoint.files)[:32])
-
-
-def environment(launch: Launch, key: str) -> dict[str, str]:
-    return environment_on(launch.machine, launch.candidate.engine, key)
 
 
 class Server:

@@ -67,7 +67,7 @@ class Likelihoods:
         """An item's choices have all waited for its head, so they come at the same moment, and go in one call."""
 
         async def send() -> Sequence[Scored | None]:
-            return await self._client.logprobs_after_each(head, self._gathering.pop(context)[0])
+            return await self._client.logprobs_after(head, self._gathering.pop(context)[0])
 
         if context not in self._gathering:
             self._gathering[context] = [], asyncio.create_task(send())
