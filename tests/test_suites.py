@@ -247,4 +247,4 @@ def test_a_run_that_ends_before_its_suite_never_imports_lm_eval():
     script = "import sys, dropgate.fleet.orchestrator as o; o.load_flow('triage'); print(*sys.modules)"
     imported = run("-c", script, program=sys.executable).stdout.split()
     assert "dropgate.evaluation.harness" in imported
-    assert not {"lm_eval", "datasets", "transformers"} & {*imported}
+    assert not {"lm_eval", "datasets", "transformers", "scipy.special"} & {*imported}

@@ -5,14 +5,15 @@ item entirely is -1.
 """
 
 import math
+from statistics import NormalDist
 
 import numpy as np
+import scipy  # Loads `special` at its first use, which a run that judges no items never comes to.
 from numpy.typing import NDArray
-from scipy import special
 
 Differences = NDArray[np.float64]
 ALPHA = 0.05
-Z = float(special.ndtri(1 - ALPHA))
+Z = NormalDist().inv_cdf(1 - ALPHA)
 ENUMERATED_UP_TO = 16
 SAMPLED_UP_TO = 1000
 SIGN_SAMPLES = 9999
@@ -38,9 +39,9 @@ def p_value_of_drop(differences: Differences) -> float:
     if count == 0:
         return 1.0
     if np.ptp(np.abs(changed)) == 0:
-        return float(special.bdtr(int((changed > 0).sum()), count, 0.5))
+        return float(scipy.special.bdtr(int((changed > 0).sum()), count, 0.5))
     if count > SAMPLED_UP_TO:
-        return float(special.ndtr(changed.sum() / math.sqrt((changed**2).sum())))
+        return float(scipy.special.ndtr(changed.sum() / math.sqrt((changed**2).sum())))
     if count <= ENUMERATED_UP_TO:
         flips = (np.arange(2**count)[:, None] >> np.arange(count)) & 1
     else:
