@@ -1,5 +1,7 @@
 """Time and memory at the usual size and at ten times that. Each case runs in a process of its own.
 
+A host's speed wanders, so the usual size is the mean of five runs before the large one and five after it.
+
 Run: python -m benchmarks.scale
 """
 
@@ -10,6 +12,8 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+
+import numpy as np
 
 from dropgate.checkpoint.scan import scan
 from dropgate.evaluation.items import write_items
@@ -25,6 +29,8 @@ from dropgate.pipeline.fitting import fit
 from dropgate.pipeline.inspection import inspect, resolve
 from dropgate.pipeline.job import plan_job
 from dropgate.processes import collect_rarely
+from dropgate.registry.presentation import state_tags
+from dropgate.registry.standing import ENDED
 from dropgate.registry.store import Registry
 from tests.support.records import delivered, passed
 from tests.support.tiny import tiny_moe, write_hollow
@@ -74,9 +80,9 @@ def tensors(folder: Path, count: int) -> Work:
 
 
 def runs(folder: Path, count: int) -> Work:
-    """What `status` and a triage ask of MLflow."""
+    """What `status` and a triage ask of MLflow, after this many runs have ended."""
     registry = Registry()
-    tags = registry.connection.client.get_run(delivered(passed("chat", "a/b")).run_id).data.tags
+    tags = registry.connection.client.get_run(delivered(passed("chat", "a/b")).run_id).data.tags | state_tags(ENDED)
     for number in range(count):
         registry.connection.client.create_run(registry.runs._experiment, tags=tags | {"evidence": str(number)})
     return lambda: (registry.runs.recent(10), registry.runs.recent(5, evidence="7"), delivered(passed("chat", "a/b")))
@@ -104,7 +110,8 @@ def main() -> None:
     print("| Case | Sizes | CPU seconds | Ratio | MiB added | Ratio |")
     for case, usual in ((items, 12_000), (tensors, 10_000), (runs, 500)):
         with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-            small, large = (pool.apply(measure, (case, count)) for count in (usual, 10 * usual))
+            figures = [pool.apply(measure, (case, count)) for count in (*[usual] * 5, 10 * usual, *[usual] * 5)]
+        large, small = figures.pop(5), np.mean(figures, axis=0)
         cells = [f"{a:.2f}, {b:.2f} | {b / a:.1f}" for a, b in zip(small, large, strict=True)]
         print(f"| {case.__name__} | {usual:,}, {10 * usual:,} | {' | '.join(cells)} |", flush=True)
 

@@ -2,7 +2,7 @@
 
 Both sides have the incumbent's results already. The script's card is held from the start of vLLM to its end.
 
-Run: python -m benchmarks.time_to_verdict [items, by default 1000]. It takes over an hour on two cores.
+Run: python -m benchmarks.time_to_verdict [items, by default 1000]. It takes 30 to 60 minutes on two cores.
 """
 
 import json
