@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-
-import scipy
+from statistics import NormalDist
 
 from dropgate.findings import Finding, Severity, Verdict, block, hold, note, some, warn
 from dropgate.gate.paired import ALPHA, Z
@@ -152,7 +151,7 @@ def _settle(result: TaskResult, strictness: Strictness) -> str:
     drop, width = -result.difference, result.difference - result.interval[0]
     room = drop if drop > result.margin else allowed_bound(result, strictness) - drop
     if drop > result.margin:
-        width *= float(scipy.special.ndtri(1 - result.fail_level)) / Z
+        width *= NormalDist().inv_cdf(1 - result.fail_level) / Z
     if room <= 0:
         return "The drop lies on the margin itself, so more items will not settle it."
     needed = max(math.ceil(result.items_used * (width / room) ** 2), result.items_used + 1)
