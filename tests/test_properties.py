@@ -16,7 +16,6 @@ from dropgate.checkpoint.headers import read_shard
 from dropgate.checkpoint.source import stays_inside
 from dropgate.config.files import load_yaml
 from dropgate.config.flags import Flags
-from dropgate.config.rows import read_own_items
 from dropgate.config.site import Site
 from dropgate.config.units import parse_count, parse_seconds
 from dropgate.config.window import Window
@@ -24,6 +23,7 @@ from dropgate.findings import as_plain_text
 from dropgate.gate.suite import Gate
 from dropgate.gate.task import Rule, Score, judge_task
 from dropgate.registry.markdown import as_markdown_text
+from tests.support.records import read_own_items
 
 seeded = settings(
     derandomize=True, database=None, deadline=None, max_examples=150, suppress_health_check=list(HealthCheck)

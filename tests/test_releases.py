@@ -1,9 +1,7 @@
-"""What a release stored opens whole, and its flows still run. `tests/releases/pin.py` made both, with real vLLM."""
+"""What a release stored opens whole. `tests/releases/pin.py` made the homes, with real vLLM."""
 
 import json
 import platform
-import shutil
-import sys
 
 import mlflow
 import pytest
@@ -16,36 +14,10 @@ from dropgate.registry.store import Registry
 from dropgate.serving.service import last_served
 from tests.releases.archive import unpack
 from tests.releases.replay import AS_ITS_OWNER, COMMANDS, answer, as_far_as, fields
-from tests.support.command import ROOT, run
-from tests.support.scripted import on_fake_engine, scripted_slot
+from tests.support.command import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(platform.machine() != "x86_64", reason="the homes are x86-64's")]
 RELEASES = sorted(path.parent for path in (ROOT / "tests/releases").glob("*/home.tar.xz"))
-OWN_STAGE = """
-from dropgate.findings import Staged, note
-
-
-def own_check(job, registry):
-    held = registry.incumbent(job.brief.slot_name)
-    return Staged(None, "mine", (note("own", f"held: {held}"),), record={"changed": ("by hand",)})
-
-
-def judge("""
-RUN_THEM = """
-import json, sys
-from pathlib import Path
-from dropgate import paths
-
-shipped, folder = paths.bundled, Path(sys.argv[1])
-paths.bundled = lambda *parts: folder.joinpath(*parts[1:]) if parts[:1] == ("flows",) else shipped(*parts)
-from dropgate.pipeline.orchestrator import load_flow, run_flow
-
-first = run_flow("triage", model=sys.argv[2], wait=True)
-answers = [first, run_flow("promote", run_id=first.run_id), run_flow("rehearse", slot="default", soak="3s")]
-answers += [run_flow("sweep", models=[sys.argv[2] + "-absent"], recipes=["fp8"]), run_flow("watch")]
-assert load_flow("loadtest").name == "loadtest"
-print(json.dumps([each.model_dump(mode="json") for each in answers]))
-"""
 
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.name)
@@ -103,18 +75,3 @@ def test_its_runs_and_versions_are_given_their_states(release, home, monkeypatch
     held = registry.models.held("chat").version
     assert promoted == {str(held): "in production", str(3 - held): "rolled back"}
     assert registry.connection.client.get_registered_model("chat").description.startswith("**In production:**")
-
-
-def test_an_operators_edited_copy_of_the_flows_runs(release, home, site, tiny, tmp_path):
-    shutil.unpack_archive(release / "flows.tar.xz", flows := tmp_path / "flows")
-    text = (flows / "triage.py").read_text().replace("def judge(", OWN_STAGE)
-    pull = "run.stage(pull, inspection)"
-    (flows / "triage.py").write_text(text.replace(pull, f"{pull}; run.stage(own_check, job, run.registry)"))
-    site(json.dumps({"slots": {"default": scripted_slot(home, needs={"context": 512}, **on_fake_engine(home))}}))
-    result = run("-c", RUN_THEM, flows, tiny, program=sys.executable)
-    assert result.returncode == 0, result.stderr[-3000:]
-    judged, promoted, rehearsed, swept, watched = json.loads(result.stdout.splitlines()[-1])
-    assert (judged["verdict"], judged["promoted"], judged["changed"]) == ("pass", False, ["by hand"])
-    assert "held: None" in [finding["message"] for finding in judged["findings"]]
-    assert (promoted["version"], rehearsed["verdict"], rehearsed["soak"]["errors"]) == (1, "pass", 0)
-    assert ([each["verdict"] for each in swept["results"]], watched["results"]) == (["error"], [])

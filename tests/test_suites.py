@@ -12,7 +12,6 @@ import nltk
 import pytest
 
 from dropgate import InputError
-from dropgate.config.rows import read_own_items
 from dropgate.evaluation.code_sandbox import runs_to_its_end
 from dropgate.evaluation.requests import Reply
 from dropgate.evaluation.suite import Suite, find_suite, load_suite
@@ -22,6 +21,7 @@ from dropgate.pipeline.job import plan_job
 from dropgate.pipeline.preparation import prepare
 from tests.support.checking import inspected
 from tests.support.command import codes, run
+from tests.support.records import read_own_items
 
 needs_sandbox = pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")
 SUBJECTS = ["biology", "business", "chemistry", "computer science", "economics", "engineering", "health", "history"]

@@ -1,9 +1,5 @@
 """dropgate: does a new checkpoint fit, does it work, and is it good?"""
 
-from dropgate import compat
-
-compat.serve_old_paths()  # Before any other module is imported.
-
 from dropgate.errors import DropgateError, InfrastructureError, InputError, TransientError
 from dropgate.findings import Finding, Severity, Verdict
 

@@ -1,11 +1,10 @@
-"""Pins a release: its interface, its flows, a home that it made with real vLLM, and its answers on that home.
+"""Pins a release: its interface, a home that it made with real vLLM, and its answers on that home.
 
 Run: python -m tests.releases.pin COMMIT NAME
 """
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -63,7 +62,6 @@ def main(commit, name):
             [sys.executable, "-P", Path(__file__).with_name("interface.py")], env=os.environ | env
         )
         write(folder / "interface.json", json.loads(listed), depth=2)
-        shutil.make_archive(str(folder / "flows"), "xztar", release / "flows")
         make_home(home, env | AS_ITS_OWNER | {"DROPGATE_HOME": home})
         neutral = {paths.cache(): "/cache", sys.base_prefix: "/python", release: "/release", ROOT: "/checkout"}
         pack(home, folder / "home.tar.xz", {str(path): instead for path, instead in neutral.items()})

@@ -4,6 +4,7 @@ import time
 
 from dropgate import Verdict
 from dropgate.config.flags import Flags
+from dropgate.config.team_items import read_team_items
 from dropgate.engine.candidate import Candidate
 from dropgate.engine.environment import Engine
 from dropgate.gate.task import TaskResult
@@ -30,3 +31,7 @@ def delivered(outcome):
     outcome = envelope.deliver(Registry())
     envelope.discard()
     return outcome
+
+
+def read_own_items(path):
+    return [{"prompt": item.prompt, "answer": item.answers[0]} for item in read_team_items(path)]
