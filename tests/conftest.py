@@ -8,7 +8,7 @@ from dropgate.processes import NO_TELEMETRY
 from tests.support.hub import Hub
 from tests.support.tiny import Tiny
 
-os.environ.update(NO_TELEMETRY)
+os.environ.update(NO_TELEMETRY, DROPGATE_PASS_ENV="FAKE_*,BOOT_*")  # The stand-in for vLLM reads these.
 for variable in ("DROPGATE_SITE", "DROPGATE_HOST", "MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "PREFECT_API_URL"):
     os.environ.pop(variable, None)
 

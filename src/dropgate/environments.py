@@ -9,9 +9,31 @@ from pathlib import Path
 from filelock import FileLock
 
 from dropgate import paths, progress
+from dropgate.credentials import bare_address
 from dropgate.errors import InfrastructureError, InputError, TransientError
 from dropgate.processes import Child, child_environment
 from dropgate.values import fingerprint
+
+INSTALLING = "UV_* NETRC SSL_CLIENT_CERT *_PROXY *_proxy"
+"""An index or a proxy may need a password."""
+_addresses: dict[str, str] = {}
+
+
+def remember_address(address: str) -> str:
+    """Gives the address as it may be stored. Only uv is told its password or its signed query."""
+    if (bare := bare_address(address)) != address:
+        _addresses[_variable_for(bare)] = address
+    return bare
+
+
+def requirement_at(bare: str) -> str:
+    """uv reads the variable, and writes the pins with its name."""
+    name, variable = Path(bare).name.partition("-")[0], _variable_for(bare)
+    return f"{name} @ ${{{variable}}}" if variable in _addresses else bare
+
+
+def _variable_for(bare: str) -> str:
+    return f"DROPGATE_WHEEL_{fingerprint(bare)[:12].upper()}"
 
 
 def built(name: str, pins: Path) -> Path | None:
@@ -48,7 +70,9 @@ def compile_pins(requirements: Sequence[str], overrides: Sequence[str] = ()) -> 
 def run_uv(*arguments: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         command = [sys.executable, "-m", "uv", "--quiet", *arguments]
-        with Child(command, env=child_environment(), log=Path(scratch, "uv.log")) as uv:
+        with Child(
+            command, env=child_environment(_addresses, trusted_with=INSTALLING), log=Path(scratch, "uv.log")
+        ) as uv:
             if uv.wait() == 0:
                 return
         said = " ".join(uv.output().split())[-600:]

@@ -4,14 +4,15 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from dropgate.credentials import redact
+
 
 class DropgateError(Exception):
     """Carries a message that can be shown as it is, and the next step where there is one."""
 
     def __init__(self, message: str, fix: str = "") -> None:
-        super().__init__(message, fix)
-        self.message = message
-        self.fix = fix
+        self.message, self.fix = redact(message), redact(fix)
+        super().__init__(self.message, self.fix)
 
     def __str__(self) -> str:
         return f"{self.message} {self.fix}".strip()

@@ -1,12 +1,12 @@
 """What checks report, and the verdict that follows from it."""
 
-import os
 import re
 from collections.abc import Iterable, Mapping
 from enum import StrEnum
 
 from pydantic import field_validator
 
+from dropgate.credentials import redact
 from dropgate.values import Frozen
 
 
@@ -26,22 +26,6 @@ class Verdict(StrEnum):
     @property
     def exit_code(self) -> int:
         return {"pass": 0, "fail": 1, "inconclusive": 3, "error": 4}[self.value]
-
-
-_secrets: set[str] = set()
-
-
-def keep_secret(key: str) -> None:
-    """A server may repeat it in an error."""
-    _secrets.add(key)
-
-
-def redact(text: str) -> str:
-    """Remove hub tokens and endpoints' keys from text that is about to be shown or stored."""
-    for token in (os.environ.get("HF_TOKEN", "").strip(), *_secrets):
-        if len(token) >= 8:
-            text = text.replace(token, "[token]")
-    return re.sub(r"\bhf_[A-Za-z0-9]{30,}", "[token]", text)
 
 
 def as_plain_text(text: object) -> str:

@@ -2,13 +2,17 @@
 
 import gc
 import os
+import re
 import socket
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Self
+
+from dropgate.credentials import holds_secret
 
 NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",
@@ -21,16 +25,20 @@ NO_TELEMETRY = {
 RARE_COLLECTION = 200_000
 """A garbage collection threshold for processes that spend their start-up importing."""
 API_KEY = "DROPGATE_API_KEY"
-SECRET_PREFIXES = (
-    API_KEY,
-    "DROPGATE_WEBHOOK",
-    "HF_TOKEN",
-    "HUGGING_FACE_HUB_TOKEN",
-    "MLFLOW_TRACKING_",
-    "PREFECT_API_",
-    "AWS_SECRET",
-    "AWS_SESSION",
-)
+PASS_ENV = "DROPGATE_PASS_ENV"
+"""Names or patterns, parted by commas, of more variables that child processes get."""
+SYSTEM = """
+    PATH HOME USER LOGNAME LANG LANGUAGE LC_* TZ TMPDIR TEMP TMP XDG_* LD_* MALLOC_* GLIBC_TUNABLES DROPGATE_UNTIL
+    PYTHONDONTWRITEBYTECODE PYTHONHASHSEED PYTHONPYCACHEPREFIX PYTHONNOUSERSITE PYTHONUTF8 PYTHONIOENCODING
+    SSL_CERT_* *_CA_BUNDLE *_PROXY *_proxy
+"""
+COMPUTING = """
+    CUDA* CUBLAS* CUDNN_* NVIDIA_* NVCC_* NVSHMEM_* NCCL_* GLOO_* UCX_* FI_* RAY_* VLLM_* FLASHINFER_* DG_* TRITON_*
+    TORCH* PYTORCH_* OMP_* GOMP_* KMP_* MKL_* OPENBLAS_* ONEDNN_* DNNL_* ATEN_* RAYON_* SAFETENSORS_* TOKENIZERS_*
+    TRANSFORMERS_* TIKTOKEN_* OUTLINES_* HF_HOME HF_*_CACHE HF_HUB_OFFLINE
+    CC CXX CFLAGS CXXFLAGS CPPFLAGS LDFLAGS CPATH C*_INCLUDE_PATH LIBRARY_PATH CONDA_PREFIX MAX_JOBS
+"""
+NAMED_AS_SECRET = re.compile(r"(^|_)((KEY|APIKEY|SECRET|PASSWORD|PASSWD|CREDENTIALS?|AUTH|WEBHOOK)($|_)|TOKEN$)")
 
 
 def collect_rarely() -> None:
@@ -50,12 +58,18 @@ def importing() -> Iterator[None]:
         gc.enable()
 
 
-def child_environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
-    """For children that handle strangers' files: no credentials, no telemetry, and none of our import path."""
+def child_environment(extra: Mapping[str, str] | None = None, *, trusted_with: str = "") -> dict[str, str]:
+    """A child may run a stranger's code, so it gets only variables that it is known to need, and no secret among those.
+    `trusted_with` has patterns of more, which are passed whatever they hold."""
+
+    def among(name: str, patterns: str) -> bool:
+        return any(fnmatchcase(name, pattern) for pattern in patterns.replace(",", " ").split())
+
     kept = {
         name: value
         for name, value in os.environ.items()
-        if not name.startswith(SECRET_PREFIXES) and name not in ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV")
+        if among(name, f"{trusted_with} {os.environ.get(PASS_ENV, '')}")
+        or (among(name, SYSTEM + COMPUTING) and not (NAMED_AS_SECRET.search(name) or holds_secret(value)))
     }
     return kept | NO_TELEMETRY | dict(extra or {})
 

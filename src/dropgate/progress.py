@@ -7,6 +7,8 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from dropgate.credentials import redact
+
 Advance = Callable[[int], None]
 Unit = Literal["bytes", "items", "percent"]
 LOGGED_EVERY_S = 60
@@ -100,6 +102,7 @@ now = Activity()
 
 
 def say(text: str) -> None:
+    text = redact(text)
     now.note(text)
     listener.say(text)
 

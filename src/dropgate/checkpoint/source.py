@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Self
 from urllib.parse import unquote, urlsplit
 
+from dropgate.credentials import has_credentials
 from dropgate.errors import InputError
 from dropgate.values import Frozen
 
@@ -115,6 +116,8 @@ def parse_reference(model: str) -> Reference:
 
 
 def _from_url(text: str) -> Reference:
+    if has_credentials(text):
+        raise InputError("The model's address holds a password or a token.", "Leave it out, and set HF_TOKEN.")
     url = urlsplit(text)
     hosts = {"huggingface.co", "www.huggingface.co", "hf.co", urlsplit(os.environ.get("HF_ENDPOINT", "")).hostname}
     revision = r"/(?:tree|blob|resolve|commit)/(refs/pr/\d+|[^/]+)"

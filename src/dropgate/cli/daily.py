@@ -10,8 +10,9 @@ from dropgate.cli.options import AsJson, RunId, Verbose
 from dropgate.cli.status_view import runs_view
 from dropgate.cli.terminal import command, plain
 from dropgate.config.units import seconds_of
+from dropgate.credentials import redact
 from dropgate.errors import InputError
-from dropgate.findings import Verdict, redact
+from dropgate.findings import Verdict
 
 
 def runs(

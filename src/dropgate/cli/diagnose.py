@@ -10,8 +10,8 @@ import typer
 from dropgate.cli.options import AsJson, Verbose
 from dropgate.cli.terminal import command, plain
 from dropgate.config.files import encoding_of
+from dropgate.credentials import redact
 from dropgate.errors import InputError
-from dropgate.findings import redact
 from dropgate.values import MIB
 
 MOST_BYTES = 16 * MIB

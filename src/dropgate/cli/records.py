@@ -16,7 +16,7 @@ from dropgate.cli.options import AsJson, RunId, Verbose
 from dropgate.cli.status_view import activity_view, runs_view, slots_view
 from dropgate.cli.terminal import command, plain
 from dropgate.errors import InfrastructureError, InputError
-from dropgate.processes import Child
+from dropgate.processes import Child, child_environment
 from dropgate.registry.location import UI_PORT, has_own_server, tracking_uri, ui_address
 
 if TYPE_CHECKING:
@@ -100,7 +100,8 @@ def ui(
             raise InputError(f"Port {port} is in use.", "Pass --port with another.")
         serve = [sys.executable, "-P", "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port)]
         serve += ["--workers", "1", "--no-serve-artifacts", "--default-artifact-root", str(paths.home("artifacts"))]
-        env = os.environ | {"MLFLOW_BACKEND_STORE_URI": tracking_uri(), "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+        own = {"MLFLOW_BACKEND_STORE_URI": tracking_uri(), "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+        env = child_environment(own, trusted_with="MLFLOW_* PG* AWS_* AZURE_* GOOGLE_*")  # Its stores' own.
         with Child(serve, env=env, log=paths.cache() / "mlflow-ui.log") as server:
             while server.status is None and not _listening(port):
                 time.sleep(0.2)

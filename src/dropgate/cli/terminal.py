@@ -14,8 +14,10 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeEl
 from rich.text import Text
 
 from dropgate import progress
+from dropgate.credentials import redact
 from dropgate.errors import DropgateError, InputError
-from dropgate.findings import Verdict, as_plain_text, redact
+from dropgate.findings import Verdict, as_plain_text
+from dropgate.host_faults import host_fault
 from dropgate.progress import duration
 
 PLAIN_UPDATE_S = 20
@@ -107,6 +109,8 @@ def command(*, as_json: bool = False, verbose: bool = False) -> Iterator[Termina
             terminal.refuse(error.message, error.fix, 2 if isinstance(error, InputError) else Verdict.ERROR.exit_code)
         except Exception as error:
             print(redact(traceback.format_exc()), file=sys.stderr)
+            if fault := host_fault(error):
+                terminal.refuse(fault.message, fault.fix, 4)
             terminal.refuse(f"{type(error).__name__}: {error}.", "Run it with -v for the traceback.", 4)
         finally:
             terminal.settle()

@@ -11,6 +11,7 @@ from pydantic import Field
 
 from dropgate.config.files import read_text
 from dropgate.config.units import parse_count
+from dropgate.credentials import has_credentials
 from dropgate.errors import InputError
 from dropgate.values import Frozen
 
@@ -170,6 +171,8 @@ def _json_or_text(text: str) -> object:
 def _checked(name: str, values: list[str], folder: Path) -> tuple[str, ...]:
     value = values[0] if len(values) == 1 else ""
     try:
+        if name != "--chat-template" and any(map(has_credentials, values)):
+            raise ValueError("its address holds a password or a token, and flags are stored with every run")
         if name == "--max-model-len" and value in ("-1", "auto"):
             raise ValueError("a candidate needs a fixed length; `dropgate fit` prints the largest that fits")
         if name in COUNTS:

@@ -7,9 +7,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
+from dropgate.credentials import keep_secret
 from dropgate.engine.client import Client, Completion, Endpoint, Json
 from dropgate.errors import EngineLostError, InfrastructureError, InputError, RequestRefusedError
-from dropgate.findings import keep_secret
 
 T = TypeVar("T")
 ATTEMPTS = 6

@@ -1,7 +1,8 @@
 """The variables of this process's environment that reach vLLM and may change what it answers."""
 
-import os
 import re
+
+from dropgate.processes import child_environment
 
 SHAPING = re.compile(r"VLLM_\w+|NVIDIA_TF32_OVERRIDE|TORCH_ALLOW_TF32_CUBLAS_OVERRIDE")
 HARMLESS = re.compile(
@@ -13,4 +14,5 @@ HARMLESS = re.compile(
 
 
 def shaping_variables() -> dict[str, str]:
-    return {n: v for n, v in sorted(os.environ.items()) if SHAPING.fullmatch(n) and not HARMLESS.fullmatch(n)}
+    passed = sorted(child_environment().items())
+    return {n: v for n, v in passed if SHAPING.fullmatch(n) and not HARMLESS.fullmatch(n)}

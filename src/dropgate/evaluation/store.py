@@ -17,6 +17,7 @@ from dropgate.engine.variables import shaping_variables
 from dropgate.errors import InfrastructureError, InputError
 from dropgate.evaluation.requests import Reply
 from dropgate.hardware.machine import Machine
+from dropgate.host_faults import database_advice, host_fault
 from dropgate.values import Frozen, fingerprint
 
 T = TypeVar("T")
@@ -62,7 +63,8 @@ class _Database:
                 return work(connection)
         except (sqlite3.DatabaseError, ValidationError) as error:
             if not again or getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) & 0xFF not in DAMAGE:
-                raise InfrastructureError(f"{self._path} cannot be used: {error}.", "Check this host's disk.") from None
+                fix = database_advice(self._path.name, str(error))
+                raise host_fault() or InfrastructureError(f"{self._path} cannot be used: {error}.", fix) from None
             self.close()
             with self._lock:
                 if self._path.exists() and self._path.stat().st_ino == self._inode:  # Or another run has done it.

@@ -18,6 +18,7 @@ from filelock import FileLock
 from dropgate import paths, stopping
 from dropgate.damage import set_aside
 from dropgate.errors import DropgateError, InfrastructureError, InputError
+from dropgate.host_faults import host_fault
 from dropgate.processes import NO_TELEMETRY, RARE_COLLECTION, Child, child_environment, free_port
 
 START_LIMIT_S = 300
@@ -50,6 +51,8 @@ def run_flow_with(name: str, parameters: Mapping[str, Any], meanwhile: Callable[
         try:
             return flow(**parameters)
         except Exception as error:
+            if not isinstance(error, DropgateError) and (fault := host_fault(error)):
+                raise fault from error  # Now, while the server's files take the room that they took.
             if not isinstance(error, DropgateError) and _set_aside_if_damaged("PRAGMA quick_check"):
                 raise InfrastructureError("Prefect's database was damaged.", "Run the same command again.") from error
             raise
@@ -129,8 +132,7 @@ class _EmbeddedServer(Child):
         uvicorn += f"gc.set_threshold({RARE_COLLECTION}); uvicorn.main()"
         command = [sys.executable, "-P", "-c", uvicorn, "--factory", "prefect.server.api.server:create_app"]
         command += ["--host", "127.0.0.1", "--port", str(port), "--log-level", "error", "--lifespan", "on"]
-        inherited = {name: value for name, value in child_environment().items() if not name.startswith("PREFECT_")}
-        super().__init__(command, env=inherited | NO_TELEMETRY | settings, log=home / "server.log")
+        super().__init__(command, env=child_environment(settings), log=home / "server.log")
 
     def wait_until_ready(self) -> None:
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -144,7 +146,8 @@ class _EmbeddedServer(Child):
                 self._migrated.touch()
                 return
             time.sleep(0.05)
-        raise InfrastructureError(f"The embedded Prefect server did not start: {self.output().strip()[-400:]}")
+        said = self.output().strip()[-400:]
+        raise host_fault() or InfrastructureError(f"The embedded Prefect server did not start: {said}")
 
     @contextmanager
     def selected(self) -> Iterator[None]:

@@ -14,6 +14,7 @@ from dropgate import paths, progress
 from dropgate.checkpoint.source import parse_reference
 from dropgate.config.flags import Flags
 from dropgate.config.site import Allow, Needs, Slot
+from dropgate.credentials import redact
 from dropgate.engine.bench import LOG_NAME, Bench
 from dropgate.engine.log import BootFigures
 from dropgate.engine.server import Launch
@@ -23,7 +24,7 @@ from dropgate.evaluation.session import answer
 from dropgate.evaluation.store import Evidence
 from dropgate.evaluation.suite import load_suite
 from dropgate.evaluation.workload import Workload
-from dropgate.findings import Finding, block, redact
+from dropgate.findings import Finding, block
 from dropgate.fit.plan import Plan
 from dropgate.gate.explain import explain
 from dropgate.gate.suite import Gate

@@ -2,16 +2,16 @@
 
 import getpass
 import os
-import re
 import sys
 from pathlib import Path
 
 from dropgate import paths
 from dropgate.config.site import Site, site_path
+from dropgate.credentials import holds_secret
 
 CARRIED = (
     *("PATH", "DROPGATE_HOST", "DROPGATE_MLFLOW_URL", "MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "PREFECT_API_URL"),
-    *("HF_HOME", "HF_HUB_CACHE", "HF_ENDPOINT", "CUDA_VISIBLE_DEVICES", "CUDA_HOME"),
+    *("HF_HOME", "HF_HUB_CACHE", "HF_ENDPOINT", "CUDA_VISIBLE_DEVICES", "CUDA_HOME", "DROPGATE_PASS_ENV"),
 )
 SECRETS = """\
 # Read by dropgate's units. Addresses that hold a password belong here too.
@@ -52,7 +52,7 @@ def write_units(site: Site) -> list[Path]:
         secrets.touch(0o600)
         secrets.write_text(SECRETS, encoding="utf-8")
     variables = {name: os.environ[name] for name in CARRIED if name in os.environ}
-    variables = {name: value for name, value in variables.items() if not re.search(r"//[^/]*@|password=", value)}
+    variables = {name: value for name, value in variables.items() if not holds_secret(value)}
     variables |= {"DROPGATE_HOME": str(paths.home()), "DROPGATE_CACHE": str(paths.cache())}
     variables["DROPGATE_SITE"] = str(site_path())
     fields = {

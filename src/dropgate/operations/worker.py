@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Coroutine
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,10 +15,12 @@ from dropgate.config.files import suggest
 from dropgate.config.queues import POOL, queues_of
 from dropgate.config.site import Site, load_site, site_path
 from dropgate.errors import DropgateError, InputError
+from dropgate.stopping import STOPS
 
 ERRANDS_AT_ONCE = 4
 SITE_CHECK_S = 5
 TELL_EVERY_S = 120
+STOP_LIMIT_S = 25
 
 
 async def _while_unchanged(name: str, queues: tuple[list[str], list[str]]) -> None:
@@ -96,5 +99,29 @@ def work(site: Site) -> None:
         ]
         await asyncio.gather(*(worker.start() for worker in workers), _while_unchanged(name, (cards, errands)))
 
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-    asyncio.run(both())
+    _until_stopped(both())
+
+
+def _until_stopped(work: Coroutine[None, None, None]) -> None:
+    """Prefect's workers tell their server that they are stopping, and retry for minutes if it has gone. So they get
+    a time limit. Their runs end with this process."""
+
+    def leave() -> None:
+        progress.say(f"The workers did not stop within {STOP_LIMIT_S} s, and are ended.")
+        os._exit(128 + signal.SIGINT)
+
+    def stop(*_: object) -> None:
+        timer = threading.Timer(STOP_LIMIT_S, leave)
+        timer.daemon = True
+        timer.start()
+        if not loop.is_closed():
+            loop.call_soon_threadsafe(task.cancel)
+
+    with asyncio.Runner() as runner:
+        task = (loop := runner.get_loop()).create_task(work)
+        for number in STOPS:
+            signal.signal(number, stop)
+        try:
+            loop.run_until_complete(task)
+        except asyncio.CancelledError:
+            raise KeyboardInterrupt from None

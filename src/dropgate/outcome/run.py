@@ -5,8 +5,9 @@ import shlex
 from pathlib import PurePosixPath
 from typing import Any, Literal, Self
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, field_validator
 
+from dropgate.credentials import redact
 from dropgate.errors import DropgateError, InputError
 from dropgate.findings import Severity, Verdict, worst_first
 from dropgate.outcome import parts
@@ -54,6 +55,11 @@ class Outcome(
     tags: dict[str, str] = Field(default_factory=dict)
     flow_run_url: str | None = None
     started_s: float
+
+    @field_validator("command", "flow_run_url")
+    @classmethod
+    def _safe_to_store(cls, text: str | None) -> str | None:
+        return text and redact(text)
 
     @classmethod
     def from_json(cls, text: str) -> Self:

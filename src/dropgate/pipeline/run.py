@@ -24,6 +24,7 @@ from dropgate.errors import CancelledError, DropgateError, ElsewhereError, Input
 from dropgate.findings import Finding, Verdict, apply_waivers, block, verdict_of
 from dropgate.fleet.liveness import withdrawn, worker_tags
 from dropgate.fleet.notifying import notify
+from dropgate.host_faults import host_fault
 from dropgate.outcome.parts import Conclusion, Course, Delivery, Endurance, StageTime
 from dropgate.outcome.run import Outcome, UnjudgedError
 from dropgate.pipeline.approval import still_stands
@@ -276,6 +277,8 @@ def _as_finding(error: BaseException) -> Finding:
         return block("interrupted", f"The run was stopped, and goes on in the next window. {error.message}", error.fix)
     if isinstance(error, DropgateError):
         return block("our-fault", error.message, error.fix or AGAIN)
+    if fault := host_fault(error):
+        return block("our-fault", fault.message, fault.fix)
     if isinstance(error, OSError):
         return block("our-fault", f"This host failed: {error}.", AGAIN)
     log.error("unexpected failure", exc_info=error)

@@ -1,7 +1,7 @@
 """MLflow's client, its experiments, and what its failures mean."""
 
 import os
-import re
+import sqlite3
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,13 +11,15 @@ from pathlib import Path
 import mlflow
 from filelock import FileLock
 from mlflow.exceptions import MlflowException
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy.exc import SQLAlchemyError
 
 from dropgate import paths
 from dropgate.config.site import Site, load_site
+from dropgate.credentials import redact
 from dropgate.errors import InputError, TransientError
+from dropgate.host_faults import database_advice, host_fault
 from dropgate.registry import presentation
-from dropgate.registry.location import has_own_server, tracking_uri
+from dropgate.registry.location import has_own_server, is_embedded, tracking_uri
 
 EXPERIMENT = "dropgate"
 SANDBOX = "dropgate-sandbox"
@@ -77,11 +79,11 @@ def unless(code: str) -> Iterator[None]:
 def reaching() -> Iterator[None]:
     try:
         yield
-    except (MlflowException, DBAPIError, OSError) as error:
-        said = re.sub(r"//[^/@\s]+@", "//", " ".join(str(error).split()))[:300]
+    except (MlflowException, SQLAlchemyError, sqlite3.Error, OSError) as error:
+        said = redact(" ".join(str(error).split()))
         if getattr(error, "error_code", "") == "RESOURCE_DOES_NOT_EXIST":
-            raise InputError(f"MLflow: {said}.") from error
-        if os.environ.get("MLFLOW_TRACKING_URI"):
-            raise TransientError(f"MLflow failed: {said}", "Check MLFLOW_TRACKING_URI and the server.") from error
-        fix = f"If {paths.home() / 'mlflow.db'} is damaged, restore it: only it knows what is in production."
-        raise TransientError(f"MLflow failed: {said}", fix) from error
+            raise InputError(f"MLflow: {said[:300]}.") from error
+        if fault := host_fault():
+            raise TransientError(fault.message, fault.fix) from error
+        fix = database_advice("mlflow.db", said) if is_embedded() else "Check MLFLOW_TRACKING_URI and the server."
+        raise TransientError(f"MLflow failed: {said[:300]}", fix) from error

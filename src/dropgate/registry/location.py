@@ -1,16 +1,24 @@
 """Where MLflow is."""
 
 import os
-import re
 
 from dropgate import paths
+from dropgate.credentials import bare_address, redact
 from dropgate.errors import InputError
 
 UI_PORT = 5000
 
 
 def tracking_uri() -> str:
-    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{paths.home() / 'mlflow.db'}"
+    return os.environ.get("MLFLOW_TRACKING_URI") or _embedded_uri()
+
+
+def is_embedded() -> bool:
+    return tracking_uri() == _embedded_uri()
+
+
+def _embedded_uri() -> str:
+    return f"sqlite:///{paths.home() / 'mlflow.db'}"
 
 
 def has_own_server() -> bool:
@@ -25,7 +33,7 @@ def is_shared() -> bool:
 def ui_address(port: int = UI_PORT) -> str:
     """Without any password that the URI holds."""
     address = os.environ.get("DROPGATE_MLFLOW_URL") or tracking_uri()
-    return re.sub(r"//[^/@]+@", "//", address).rstrip("/") if has_own_server() else f"http://127.0.0.1:{port}"
+    return bare_address(redact(address)).rstrip("/") if has_own_server() else f"http://127.0.0.1:{port}"
 
 
 def check_shared() -> None:

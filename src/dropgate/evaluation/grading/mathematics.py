@@ -17,6 +17,7 @@ from dataclasses import replace
 from dropgate.errors import InfrastructureError
 from dropgate.evaluation.grading.numbers import before_remarks
 from dropgate.evaluation.grading.statements import boxes, cues, first_sentence, standing, without_markup
+from dropgate.processes import child_environment
 
 LIMIT_S = 60
 """For an import on a busy host, and for work that math-verify's own limit of 5 s cannot interrupt."""
@@ -67,7 +68,12 @@ def _worker() -> "subprocess.Popen[str]":
     """It ends when its input does, and so with this process."""
     command = [sys.executable, "-P", "-m", __name__]
     worker = subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+        command,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        text=True,
+        env=child_environment(trusted_with="PYTHONPATH"),
     )
     if not (worker.stdout and worker.stdout.readline()):
         raise InfrastructureError("math-verify does not start.", "Install dropgate again.")
