@@ -18,6 +18,11 @@ def companions_named(flags: Flags) -> list[str]:
     return [*filter(None, [_draft(flags)]), *(each["path"] for each in _adapters(flags))]
 
 
+def adapter_names(flags: Flags) -> set[str]:
+    """By which clients ask for them."""
+    return {str(each.get("name")) for each in _adapters(flags)}
+
+
 def drafts_for_itself(flags: Flags) -> bool:
     """With its own MTP layers, as vLLM does when it is given no other model and no other method."""
     config = flags.mapping(DRAFT_CONFIG)
@@ -48,8 +53,7 @@ def at_folders(flags: Flags, folders: Mapping[str, Path]) -> Flags:
     elif draft in folders:
         config = flags.mapping(DRAFT_CONFIG) | {"model": str(folders[draft])}
         config.pop("revision", None)
-        flags = flags.without(*(name for name in flags.given if name.startswith(DRAFT_CONFIG)))
-        flags |= Flags.of(speculative_config=json.dumps(config))
+        flags = flags.with_mapping(DRAFT_CONFIG, config)
     if adapters := [each | {"path": str(folders.get(each["path"], each["path"]))} for each in _adapters(flags)]:
         flags |= Flags(given={ADAPTERS: tuple(map(json.dumps, adapters))})
     return flags

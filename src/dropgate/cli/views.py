@@ -91,6 +91,7 @@ def outcome_view(outcome: "Outcome") -> list[RenderableType]:
         *tasks_view(outcome.tasks),
         *_conversion_view(outcome),
         *_rehearsal_view(outcome),
+        *(plain(f"\n{line}") for line in outcome.settings_lines),
         *findings_view(outcome.findings),
     ]
     shown.append(verdict_line(outcome.verdict, outcome.reason))

@@ -42,7 +42,8 @@ PLACEMENT = {
 """These belong to a host. Any other flag is taken to shape answers, which errs towards evaluating again."""
 COUNTS = {"--max-model-len", "--max-num-seqs", "--max-num-batched-tokens", "--kv-cache-memory-bytes", "--block-size"}
 COUNTS |= {"--tensor-parallel-size", "--pipeline-parallel-size", "--data-parallel-size"}
-JSON_OBJECTS = ("--hf-overrides", "--default-chat-template-kwargs", "--speculative-config")
+SAMPLING_DEFAULTS = "--override-generation-config"
+JSON_OBJECTS = (SAMPLING_DEFAULTS, "--hf-overrides", "--default-chat-template-kwargs", "--speculative-config")
 RESERVED = {
     **dict.fromkeys(
         ("--host", "--port", "--uds", "--api-key", "--served-model-name"), "dropgate chooses how the engine listens."
@@ -122,6 +123,11 @@ class Flags(Frozen):
                     node = node.setdefault(parent, {})
                 node[leaf] = _json_or_text(values[0])
         return merged
+
+    def with_mapping(self, name: str, mapping: dict[str, Any]) -> "Flags":
+        """In place of that flag and its dotted forms."""
+        dotted = (flag for flag in self.given if flag.startswith(f"{name}."))
+        return self.without(*dotted) | Flags(given={name: (json.dumps(mapping),)})
 
     def argv(self, template_file: Path | None) -> list[str]:
         """With no file, the template stays in its flag, which vLLM takes too."""

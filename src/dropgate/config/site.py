@@ -23,7 +23,7 @@ NEVER_WAIVED = (
     *("remote-code", "pickle-weights", "no-weights", "adapter-only", "gguf-only", "no-config", "unreadable-file"),
     *("bad-config", "template-runaway", "template-error", "tokenizer-broken", "no-chat-template", "boot-failed"),
     *("below-floor", "regression", "uncertain", "cut-while-reasoning", "no-gain", "kernel-path", "drift"),
-    *("unparsed", "pooled-loss", "over-budget", "screened"),
+    *("unparsed", "nothing-right", "pooled-loss", "over-budget", "screened"),
     *("baseline-implausible", "baseline-below-floor", "source-below-floor", "incumbent-lost"),
 )
 """Past these a run cannot go on, or they are the gate itself."""
@@ -123,11 +123,15 @@ class Needs(Section):
 
 
 class SlotSampling(Section):
-    """Replaces what dropgate would choose for each candidate."""
+    """Replaces what dropgate would choose for each candidate, and becomes the server's default."""
 
     temperature: Annotated[float, Field(ge=0)] | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
     top_k: Annotated[int, Field(ge=-1)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = added_key(None)
+    repetition_penalty: Positive | None = added_key(None)
+    presence_penalty: Annotated[float, Field(ge=-2, le=2)] | None = added_key(None)
+    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] | None = added_key(None)
     seed: int | None = None
     thinking_tokens: Count | None = None
 

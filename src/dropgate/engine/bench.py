@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self, TypeVar
 
-from dropgate import progress
+from dropgate import progress, stopping
 from dropgate.checkpoint.scan import holding
 from dropgate.engine.blame import finding_for, known_good, weigh
 from dropgate.engine.client import ATTEMPTS, Client, Endpoint
@@ -32,7 +32,7 @@ T = TypeVar("T")
 DYING_S = 10
 LOG_NAME = "engine.log"
 Witness = Callable[[Launch, RootCause, bool], None]
-"""Is told of each death under `use` before the engine is restarted, and whether that was the candidate's."""
+"""Is told of each death before the engine is restarted, and whether that was the candidate's."""
 
 
 class Bench:
@@ -55,6 +55,7 @@ class Bench:
         self._monitor = Monitor("")
         self._server: Server | None = None
         self._running: tuple[Launch, str] | None = None
+        self._death_seen = False
         self._proven: set[Engine] = set()
         """Those that have served a model in this run."""
         self.figures = BootFigures()
@@ -63,7 +64,7 @@ class Bench:
         self.failure: RootCause | None = None
         """Why the last boot failed."""
         self.deaths: list[RootCause] = []
-        """Of the candidate's engine, under `use`."""
+        """Of the candidate's engine."""
 
     def __enter__(self) -> Self:
         return self
@@ -73,8 +74,8 @@ class Bench:
 
     def close(self) -> None:
         with self._leases:
-            self.stop()
             self._dismiss()
+            self.stop()
 
     @property
     def endpoint(self) -> Endpoint:
@@ -139,7 +140,7 @@ class Bench:
             self._server, self._standby = Server(launch, self.folder / log_name, standby), None
             result = self._server.wait_until_ready()
         if isinstance(result, BootFigures):
-            self.figures, self.failure, self._running = result, None, (launch, log_name)
+            self.figures, self.failure, self._running, self._death_seen = result, None, (launch, log_name), False
             self.boot_s = time.monotonic() - began + (standby.import_s if standby else 0)
             self._proven.add(launch.candidate.engine)
             return None
@@ -182,7 +183,7 @@ class Bench:
 
     def _note_death(self, error: InfrastructureError) -> RootCause | None:
         """An engine that lives, and keeps failing a request, counts too."""
-        cause = self.cause_of_death(error)
+        cause, self._death_seen = self.cause_of_death(error), True
         if self._running and not (isinstance(error, RequestRefusedError) and error.is_about_nan):
             seen, own = cause or RootCause(fault="unknown", text=error.message), self._running[1] == LOG_NAME
             self.deaths += [seen] * own
@@ -199,17 +200,28 @@ class Bench:
     def cause_of_death(self, symptom: InfrastructureError | None) -> RootCause | None:
         """None while it lives. A front end outlasts its engine by some seconds, which it is given after a symptom."""
         if isinstance(symptom, EngineHungError):
+            self._death_seen = True
             return RootCause(fault="host", text=symptom.message)
         deadline = time.monotonic() + (DYING_S if symptom else 0)
         while self.healthy and time.monotonic() < deadline:
             time.sleep(0.5)
         self._check_window()
-        return None if self._server is None or self.healthy else self._server.cause_of_death()
+        if self._server is None or self.healthy:
+            return None
+        self._death_seen = True
+        return self._server.cause_of_death()
 
     def stop(self) -> None:
-        if self._server:
-            self._server.stop()
-        self._server = self._running = None
+        """Every engine ends here, so a crash is noted even if no request was left to meet it."""
+        if (server := self._server) is None:
+            return
+        try:
+            watched = self._witness and self._running and not self._death_seen
+            if watched and not (self.window_closed or stopping.asked()) and server.crashed:
+                self._note_death(EngineLostError("The engine crashed while no reply was awaited."))
+        finally:
+            server.stop()
+            self._server = self._running = None
 
     def lease(self, machine: Machine, free_share: float = DEFAULT_SHARE) -> None:
         if self._needs_lease:

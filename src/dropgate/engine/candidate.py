@@ -29,6 +29,10 @@ class Sampling(Frozen):
         return self.thinking_tokens > 0
 
 
+NEUTRAL_SAMPLING = Sampling(temperature=1).model_dump(exclude={"seed", "thinking_tokens"})
+"""vLLM's own defaults, for the fields that a server can be given others for."""
+
+
 class Conversion(Frozen):
     recipe: str
     key: str

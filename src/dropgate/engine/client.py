@@ -67,6 +67,16 @@ def is_healthy(endpoint: Endpoint) -> bool | None:
         return None if getattr(error, "errno", None) in OUR_OWN_WANT else False
 
 
+def has_crashed(endpoint: Endpoint) -> bool:
+    """By vLLM's own word, which it gives while its front end outlasts the engine. To be slow is no crash."""
+    try:
+        with closing(HTTPConnection(endpoint.url.removeprefix("http://"), timeout=5)) as connection:
+            connection.request("GET", "/health")
+            return connection.getresponse().status == 503
+    except (OSError, HTTPException) as error:
+        return isinstance(error, ConnectionError)
+
+
 def _worth_retrying(error: BaseException) -> bool:
     if isinstance(error, RequestRefusedError):
         return error.status >= 500 or error.status in (408, 429)

@@ -12,7 +12,7 @@ from dropgate.checkpoint.config import ModelConfig
 from dropgate.checkpoint.metadata import Checkpoint
 from dropgate.config.flags import Flags
 from dropgate.engine.candidate import Candidate
-from dropgate.engine.client import SERVED_NAME, Endpoint, is_healthy
+from dropgate.engine.client import SERVED_NAME, Endpoint, has_crashed, is_healthy
 from dropgate.engine.diagnosis import RootCause, root_cause
 from dropgate.engine.environment import server_command
 from dropgate.engine.log import BootFigures, boot_figures
@@ -92,6 +92,10 @@ class Server:
     @property
     def alive(self) -> bool:
         return self.running and is_healthy(self.endpoint) is not False
+
+    @property
+    def crashed(self) -> bool:
+        return not self.running or has_crashed(self.endpoint)
 
     @property
     def resident_bytes(self) -> int:

@@ -6,6 +6,7 @@ from statistics import NormalDist
 
 from dropgate.findings import Finding, Severity, Verdict, block, hold, note, some, warn
 from dropgate.gate.paired import ALPHA, Z
+from dropgate.gate.pooled import Pooled
 from dropgate.gate.record import drop_between
 from dropgate.gate.suite import Gate
 from dropgate.gate.task import EPSILON, Rule, Strictness, TaskResult, allowed_bound, detectable_drop
@@ -36,13 +37,28 @@ def explain_gate(gate: Gate) -> Iterator[Finding]:
     yield from explain_against_source(gate.results(against_source=True), gate.strictness)
     yield from explain(gate.results(), gate.strictness)
     for against_source, side in ((True, "its source"), (False, "the baseline")):
-        if (pooled := gate.pooled(against_source=against_source)) and pooled.is_a_loss:
+        pooled = gate.pooled(against_source=against_source)
+        yield from certain_losses(gate.results(against_source=against_source), pooled, side)
+        if pooled and pooled.is_a_loss:
             yield hold(
                 "pooled-loss",
                 f"The losses against {side} add up: the {pooled.tasks} tasks lose {pooled.drop_margins:.0%} of their "
                 f"margins on average, which is no accident (p = {pooled.p_drop:.1g}).",
                 "Read the items that it lost, and decide whether a loss this broad will do.",
             )
+
+
+def certain_losses(results: Sequence[TaskResult], pooled: Pooled | None, side: str) -> Iterator[Finding]:
+    """Those that the margins allow."""
+    fix, blocking = "Read the items that it lost before you promote it.", [each for each in results if each.blocking]
+    for result in (each for each in blocking if each.has_certain_loss and each.verdict is Verdict.PASS):
+        flips = f"{result.lost:,} items lost, {result.gained:,} won, p = {result.p_drop:.1g}"
+        message = f"{result.name} is within its margin, but certainly worse than {side}: {show_difference(result)}"
+        yield warn("certain-loss", f"{message}; {flips}.", fix)
+    if pooled and pooled.is_certain and not (pooled.is_a_loss or any(each.has_certain_loss for each in blocking)):
+        lost, gained = sum(each.lost for each in blocking), sum(each.gained for each in blocking)
+        flips = f"{lost:,} items lost, {gained:,} won, p = {pooled.p_drop:.1g}"
+        yield warn("certain-loss", f"Over its {pooled.tasks} tasks it is certainly worse than {side}: {flips}.", fix)
 
 
 def blind_spots(rules: Sequence[Rule], strictness: Strictness, cared_points: float | None) -> Iterator[Finding]:
@@ -123,6 +139,12 @@ def _explain_task(result: TaskResult, strictness: Strictness, side: str = "the b
     if result.cause == "uncertain":
         return hold(
             "uncertain", f"{result.name} is {against}, and chance could explain it.", _settle(result, strictness)
+        )
+    if result.cause == "nothing-right":
+        return hold(
+            "nothing-right",
+            f"{result.name}: none of its {result.items_used:,} items was answered rightly.",
+            "Read the replies in items.jsonl. If they are right, mend the task's answers or its match.",
         )
     if result.cause == "unparsed":
         return hold(

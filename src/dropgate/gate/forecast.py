@@ -84,6 +84,7 @@ class Forecast:
         if pass_alpha and can_forecast(rule):
             passing = [*_passing(rule, paired, strictness, pass_margins), *few_cut]
             self._outcomes[""] = _bets(rule, passing, pass_alpha, outlook)
+        self._any_right = False
         self.known: Cause | None = None
         """Why it will fail; empty when it will pass; None while that is open."""
 
@@ -95,11 +96,12 @@ class Forecast:
         """`expected` is this item's, as in the outlook."""
         theirs = baseline or score
         at_best = with_benefit_of_doubt(self._rule, score, theirs)
+        self._any_right |= not self._rule.is_worst(score.value)
         for cause, bets in self._outcomes.items():
             for measure, bet in bets:
                 guess = measure.guess(theirs.value, expected) if isinstance(measure, _OfDrop) else 0
                 bet.see(measure(at_best if cause else score, theirs), guess)
-            if self.known is None and all(bet.won for _, bet in bets):
+            if self.known is None and (cause or self._any_right) and all(bet.won for _, bet in bets):
                 self.known = cause
 
 

@@ -19,14 +19,19 @@ class Pooled(Frozen):
     drop_margins: float
     """The mean over the tasks."""
     p_drop: float | None = None
-    """Only of a drop that is large enough to matter."""
+    """Only of a drop."""
 
     @property
     def is_a_loss(self) -> bool:
         """A margin allows for chance, and the chance in a mean shrinks with the root of the number of tasks. Where few
         items flip there is less chance than that, and a smaller loss counts if it is sure."""
         level = ALPHA if self.drop_margins > 1 / math.sqrt(self.tasks) + EPSILON else SURE
-        return self.p_drop is not None and self.p_drop < level
+        matters = self.drop_margins > allowed_margins(self.tasks) + EPSILON
+        return matters and self.p_drop is not None and self.p_drop < level
+
+    @property
+    def is_certain(self) -> bool:
+        return self.p_drop is not None and self.p_drop < SURE
 
 
 def allowed_margins(tasks: int) -> float:
@@ -39,5 +44,5 @@ def pool(tasks: Sequence[tuple[Rule, Differences]]) -> Pooled | None:
         return None
     shares = np.concatenate([paired * 100 / (rule.margin * len(paired) * len(tasks)) for rule, paired in tasks])
     drop = 0.0 - float(shares.sum())
-    p_drop = p_value_of_drop(shares * len(shares)) if drop > allowed_margins(len(tasks)) + EPSILON else None
+    p_drop = p_value_of_drop(shares * len(shares)) if drop > EPSILON else None
     return Pooled(tasks=len(tasks), drop_margins=drop, p_drop=p_drop)

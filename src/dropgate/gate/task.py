@@ -12,7 +12,7 @@ from dropgate.gate.paired import ALPHA, Differences, Z, interval, p_value_of_dro
 from dropgate.values import Frozen
 
 Strictness = Literal["default", "strict", "better"]
-Cause = Literal["", "below-floor", "regression", "uncertain", "cut-while-reasoning", "unparsed"]
+Cause = Literal["", "below-floor", "regression", "uncertain", "cut-while-reasoning", "unparsed", "nothing-right"]
 MOST_CUT_SHARE = 0.05
 DEFAULT_MARGIN_PERCENT = 5.0
 WIDEST_DEFAULT_POINTS = 10.0
@@ -44,6 +44,14 @@ class Rule(Frozen):
     @property
     def sign(self) -> int:
         return 1 if self.higher_is_better else -1
+
+    @property
+    def has_floor(self) -> bool:
+        """One that a score can miss."""
+        return self.floor is not None and not self.is_worst(self.floor)
+
+    def is_worst(self, score: float) -> bool:
+        return not self.relative and abs(score - (not self.higher_is_better)) <= EPSILON
 
     @property
     def identity(self) -> str:
@@ -106,6 +114,11 @@ class TaskResult(Rule):
     """The smallest true drop that it would have caught 19 times in 20, in the margin's unit."""
     slices: tuple[SliceResult, ...] = ()
 
+    @property
+    def has_certain_loss(self) -> bool:
+        """However small."""
+        return self.p_drop is not None and self.p_drop < self.fail_level
+
     @computed_field  # type: ignore[prop-decorator]
     @property
     def difference_points(self) -> float | None:
@@ -163,9 +176,14 @@ def judge_task(
     tips_it = result.cause == "regression" and -(result.difference or 0) - gap_points <= rule.margin + EPSILON
     if abs(gap_points) <= rule.margin + EPSILON and not tips_it:
         return result
+    # A verdict stands if it would also stand with the benefit of the doubt given to the side that it goes against.
     at_best = [with_benefit_of_doubt(rule, *pair) for pair in zip(candidate, baseline, strict=True)]
     if result.verdict is _judged(rule, at_best, baseline, strictness, fail_level).verdict is Verdict.FAIL:
         return result
+    if gap_points < 0 and result.verdict is Verdict.PASS:
+        at_best = [with_benefit_of_doubt(rule, *pair) for pair in zip(baseline, candidate, strict=True)]
+        if _judged(rule, candidate, at_best, strictness, fail_level).verdict is Verdict.PASS:
+            return result
     return result.model_copy(update={"verdict": Verdict.INCONCLUSIVE, "cause": "unparsed"})
 
 
@@ -230,11 +248,11 @@ def _decide(result: TaskResult, cut_share: float, strictness: Strictness) -> tup
         return Verdict.INCONCLUSIVE, "cut-while-reasoning"
     if result.floor is not None and result.sign * (result.score - result.floor) < -EPSILON:
         return Verdict.FAIL, "below-floor"
-    if result.difference is None or result.interval is None or result.p_drop is None:
-        return Verdict.PASS, ""
-    within_margin = -result.difference <= result.margin + EPSILON
-    if not within_margin and result.p_drop < result.fail_level:
+    within_margin = -(result.difference or 0) <= result.margin + EPSILON
+    if not within_margin and result.has_certain_loss:
         return Verdict.FAIL, "regression"
-    if within_margin and -result.interval[0] <= allowed_bound(result, strictness) + EPSILON:
+    if result.is_worst(result.score):  # Not a fail: the items or their marking may be at fault.
+        return Verdict.INCONCLUSIVE, "nothing-right"
+    if within_margin and (not result.interval or -result.interval[0] <= allowed_bound(result, strictness) + EPSILON):
         return Verdict.PASS, ""
     return Verdict.INCONCLUSIVE, "uncertain"

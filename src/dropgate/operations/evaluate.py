@@ -25,8 +25,8 @@ from dropgate.gate.explain import explain_gate
 from dropgate.gate.suite import Gate
 from dropgate.outcome.parts import Course, Scores, StageTime
 from dropgate.outcome.run import Outcome
-from dropgate.pipeline.chat_options import THINKING_TOKENS
 from dropgate.pipeline.fitting import DEFAULT_CONTEXT_TOKENS
+from dropgate.pipeline.sampling import THINKING_TOKENS
 from dropgate.registry.live import LiveRun
 from dropgate.registry.outbox import Envelope, deliver_abandoned
 from dropgate.registry.store import Registry

@@ -32,6 +32,17 @@ class Savings(Frozen):
     """On production's card."""
 
 
+class Difference(Frozen):
+    """None where that side does not have the setting."""
+
+    setting: str
+    incumbent: str | None
+    candidate: str | None
+
+    def __str__(self) -> str:
+        return f"{self.setting}: {self.candidate or 'not set'} (incumbent: {self.incumbent or 'not set'})"
+
+
 class Conclusion(Part):
     verdict: Verdict = Verdict.ERROR
     reason: str = ""
@@ -55,6 +66,10 @@ class Identity(Part):
     candidate: Candidate | None = None
     placement: str = ""
     savings: Savings | None = None
+    sampling: dict[str, int | float] = Field(default_factory=dict)
+    """What its items are asked with, where they set nothing themselves."""
+    served_sampling: dict[str, int | float] = Field(default_factory=dict)
+    """What production gives a request that sets nothing."""
 
 
 class Plans(Part):
@@ -70,6 +85,8 @@ class Incumbent(Part):
     """Its candidate's. Numbers begin again when a registered model is deleted."""
     last_move_s: float = 0
     """Of the slot's alias, as far as the run saw."""
+    differences: tuple[Difference, ...] = ()
+    """Of the candidate's settings from the incumbent's."""
 
 
 class Boot(Part):

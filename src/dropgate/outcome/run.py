@@ -8,14 +8,16 @@ from typing import Any, Literal, Self
 from pydantic import ConfigDict, Field, field_validator
 
 from dropgate.credentials import redact
+from dropgate.engine.candidate import NEUTRAL_SAMPLING
 from dropgate.errors import DropgateError, InputError
-from dropgate.findings import Severity, Verdict, worst_first
+from dropgate.findings import Finding, Severity, Verdict, worst_first
 from dropgate.outcome import parts
 from dropgate.outcome.parts import Conclusion
 from dropgate.staged import Part, given_fields
 
 FORMAT = 1
 FILE_NAME = "outcome.json"
+NEED_APPROVAL = ("certain-loss", "no-floors", "serves-less")
 
 
 class Outcome(
@@ -71,6 +73,27 @@ class Outcome(
     @property
     def whole(self) -> bool:
         return bool(self.tasks) and all(task.items_used == task.items for task in self.tasks)
+
+    @property
+    def reservations(self) -> list[Finding]:
+        """With any of these, a pass goes live only on a person's word."""
+        return [finding for finding in self.findings if finding.code in NEED_APPROVAL and not finding.waived]
+
+    @property
+    def settings_lines(self) -> list[str]:
+        """For people."""
+
+        def listed(sampling: dict[str, int | float]) -> str:
+            shown = {n: v for n, v in sampling.items() if n == "temperature" or v != NEUTRAL_SAMPLING.get(n)}
+            penalties = [] if any("penalty" in name for name in shown) or not self.candidate else ["no penalties"]
+            return ", ".join([*(f"{name} {value:.10g}" for name, value in shown.items()), *penalties])
+
+        lines = [f"Sampling: judged with {listed(self.sampling)}."] if self.sampling else []
+        if self.served_sampling:
+            lines[0] += f" A request that sets nothing is served with {listed(self.served_sampling)}."
+        if self.differences:
+            lines.append(f"Differs from version {self.incumbent_version} in {'; '.join(map(str, self.differences))}.")
+        return lines
 
     @property
     def title(self) -> str:

@@ -9,6 +9,7 @@ from dropgate.errors import ElsewhereError, InputError
 from dropgate.findings import Verdict
 from dropgate.fleet.deployments import find_deployment
 from dropgate.fleet.orchestrator import load_flow
+from dropgate.gate.explain import certain_losses
 from dropgate.outcome.run import Outcome
 from dropgate.pipeline.regrading import graded_as_today
 from dropgate.pipeline.settings import site_as_it_is_now
@@ -41,6 +42,8 @@ def approvable(registry: Registry, run_id: str, accept: str | None) -> Outcome:
 
 def on_current_terms(outcome: Outcome, site: Site) -> bool:
     same = outcome.whole and outcome.terms == terms_of(site.slots[site.slot_name(outcome.slot)], site)
+    if outcome.verdict is Verdict.PASS and any(task.blocking and task.is_worst(task.score) for task in outcome.tasks):
+        return False  # An earlier release passed it.
     return same and graded_as_today(outcome, Registry(site))
 
 
@@ -78,7 +81,8 @@ def triage_again(outcome: Outcome, site: Site, by: str | None, why: str) -> Outc
     """The approval goes along for these very bytes and flags. An acceptance does not: it was of other evidence."""
     if outcome.kind != "triage" or outcome.candidate is None:
         raise InputError(why, "Rehearse it again.")
-    approved = {"candidate_id": outcome.candidate.id, "by": by or site.this_user()}
+    knew_of = {finding.code for finding in (*outcome.reservations, *certain_losses(outcome.tasks, None, ""))}
+    approved = {"candidate_id": outcome.candidate.id, "by": by or site.this_user(), "knew_of": sorted(knew_of)}
     parameters = outcome.again() | {"promote": True, "wait": False, "approved": approved}
     if find_deployment("triage", site):
         parameters["here"] = not outcome.commit or "--chat-template" in outcome.candidate.flags

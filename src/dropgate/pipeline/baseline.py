@@ -22,6 +22,7 @@ from dropgate.findings import Finding, hold, some, warn
 from dropgate.gate.suite import Gate
 from dropgate.gate.task import Score
 from dropgate.outcome.parts import EvidenceKeys, Incumbent
+from dropgate.pipeline.differences import differences, serves_less
 from dropgate.pipeline.inspection import Inspection, inspection_of
 from dropgate.pipeline.job import Job
 from dropgate.pipeline.placement import launch_of
@@ -34,7 +35,7 @@ from dropgate.registry import weights
 from dropgate.registry.history import History
 from dropgate.registry.store import Registry
 from dropgate.registry.version import Version
-from dropgate.staged import Staged
+from dropgate.staged import Part, Staged
 from dropgate.template.rendering import Rendering
 
 TAKES_NO_IMAGES = "takes no images"
@@ -70,8 +71,11 @@ def on_slots_engine(job: Job) -> Job:
     with suppress(TransientError):
         models = Registry(job.settings.site).models
         job = replace(job, settings=job.settings.following(version := models.incumbent(job.settings.slot_name)))
-        if version and (held := models.candidate(version)).sampling.reasons:
-            return replace(job, incumbents_room=held.context_tokens - held.sampling.thinking_tokens)
+        if version:
+            held = models.candidate(version)
+            room = held.context_tokens - held.sampling.thinking_tokens if held.sampling.reasons else None
+            settings = replace(job.settings, incumbents_context=held.context_tokens)
+            return replace(job, settings=settings, incumbents_room=room)
     return job
 
 
@@ -86,13 +90,11 @@ def baseline(
 ) -> Staged[Baseline]:
     """With no `until` it is not booted, and is awaited unless it has answered everything."""
     candidate, history = launch.candidate, registry.history.of(job.settings.slot_name)
-    version, parts = history.incumbent, (seen_of(history),)
+    version = history.incumbent
+    parts: tuple[Part, ...] = (seen_of(history),)
     findings = [*history.pulls_of(candidate)]
     if version is None:
-        if all(rule.floor is None for rule in workload.rules if rule.blocking):
-            findings.append(
-                warn("no-floors", "The slot is empty and no task has a floor, so any score passes.", "Set floors.")
-            )
+        findings += _held_to_nothing(workload, (), "The slot is empty")
         if (lost := history.lost(candidate.id)) and not job.adopts:
             message = f"Version {lost.version} ({lost.model}) was in production, and was taken out in MLflow."
             fix = f"Restore an incumbent with `dropgate rollback` or `dropgate adopt`. {FLOORS_ALONE}"
@@ -105,7 +107,10 @@ def baseline(
         raise InputError(message, "Use `dropgate triage` to judge another against it.")
     if (engine := job.settings.following(version).engine) != candidate.engine:
         raise InfrastructureError(f"The slot's engine is now {engine}, and this run began on {candidate.engine}.")
-    incumbent = as_on_the_bench(_comparable(registry.models.candidate(version), candidate), version, job.settings)
+    held = registry.models.candidate(version)
+    parts = (*parts, Incumbent(differences=differences(held, candidate)))
+    findings += serves_less(held, candidate, job.settings.slot)
+    incumbent = as_on_the_bench(_comparable(held, candidate), version, job.settings)
     if incumbent.chat != candidate.chat:
         workload = workload_for(job, inspection, chat=incumbent.chat, context_tokens=workload.context_tokens)
     evidence = Evidence(evidence_key(incumbent, launch.machine))
@@ -148,8 +153,14 @@ def _mismatches(incumbent: Candidate, candidate: Candidate, workload: Workload, 
     if unpaired := sorted(workload.tasks.keys() - shared.tasks.keys()):
         message = f"The incumbent lacks the context, tools or sight for {some(unpaired)}; only floors apply."
         yield warn("no-baseline", message)
+    yield from _held_to_nothing(workload, shared.tasks, "The incumbent can take no blocking task")
     if incumbent.chat and not candidate.chat:
         yield hold("base-replaces-chat", "A base model would replace one that chats.", "Use another slot.")
+
+
+def _held_to_nothing(workload: Workload, compared: Collection[str], why: str) -> Iterator[Finding]:
+    if not any(rule.has_floor or rule.name in compared for rule in workload.rules if rule.blocking):
+        yield warn("no-floors", f"{why} and no task has a floor, so its scores were held to nothing.", "Set floors.")
 
 
 def seen_of(history: History) -> Incumbent:

@@ -9,13 +9,10 @@ from dropgate.engine.candidate import Sampling
 from dropgate.engine.support import shipped_support, support_of
 from dropgate.errors import InputError
 from dropgate.findings import Finding, hold
+from dropgate.pipeline.sampling import choose_sampling
 from dropgate.pipeline.settings import Settings
 from dropgate.template import parsers
 from dropgate.template.rendering import Rendering
-
-REASONING = {"temperature": 0.6, "top_p": 0.95, "top_k": -1}
-"""For a model whose generation_config.json does not say. Greedy decoding sends reasoning into loops."""
-THINKING_TOKENS = 16384
 
 
 def choose_chat_options(
@@ -42,14 +39,4 @@ def choose_chat_options(
         elif "tool" in flag or thinks:
             message = f"dropgate knows no {flag} of {settings.engine} for this model."
             findings.append(hold("no-parser", message, f"Name one with --vllm-arg={flag}=NAME.", halts=True))
-    return flags, _sampling(checkpoint, settings, thinks), findings
-
-
-def _sampling(checkpoint: Checkpoint, settings: Settings, thinks: bool) -> Sampling:
-    chosen: dict[str, object] = {}
-    if thinks:
-        own = checkpoint.documents.get("generation_config.json", {})
-        usable = {key: own[key] for key in REASONING if isinstance(own.get(key), int | float) and own[key] > 0}
-        chosen = REASONING | usable | {"thinking_tokens": THINKING_TOKENS}
-    overrides = settings.slot.sampling.model_dump(exclude_none=True, exclude=None if thinks else {"thinking_tokens"})
-    return Sampling.model_validate(chosen | overrides)
+    return *choose_sampling(checkpoint, flags, settings.slot.sampling, thinks=thinks), findings

@@ -10,7 +10,7 @@ from dropgate.conversion.recipe import Recipe
 from dropgate.engine.arithmetic import flags_to_match
 from dropgate.engine.dry_boot import Question
 from dropgate.errors import InputError
-from dropgate.findings import Finding, block, hold, note, warn
+from dropgate.findings import Finding, Verdict, block, hold, note, verdict_of, warn
 from dropgate.fit.advice import advice, round_length, shortfall, smallest_changes
 from dropgate.fit.layers import Experts
 from dropgate.fit.plan import Plan
@@ -49,9 +49,19 @@ def dry_boot(inspection: Inspection, settings: Settings) -> Staged[Fitted]:
 
 
 def choose(inspection: Inspection, settings: Settings) -> Staged[Fitted]:
+    """A slot that names no context keeps its incumbent's, if the candidate can serve that much."""
+    usual, limit = DEFAULT_CONTEXT_TOKENS[inspection.sampling.reasons], inspection.model or Model.typical()
+    usual, kept = (min(limit.architecture.max_length, each) for each in (usual, settings.incumbents_context))
+    if kept > usual and not (settings.slot.needs.context or "--max-model-len" in inspection.flags):
+        chosen = _choose(inspection, settings, kept)
+        if chosen.value.plans and verdict_of(chosen.findings) is Verdict.PASS:
+            return chosen
+    return _choose(inspection, settings, usual)
+
+
+def _choose(inspection: Inspection, settings: Settings, default: int) -> Staged[Fitted]:
     recipes, context = _recipes(inspection, settings), settings.slot.needs.context
     model = inspection.model or Model.typical()
-    default = min(model.architecture.max_length, DEFAULT_CONTEXT_TOKENS[inspection.sampling.reasons])
     wanted = Flags.of(max_model_len=context or default) | inspection.flags
     if (first := recipes[0]) and (unfit := _obstacles(inspection, first, 1)):
         return Staged(Fitted(wanted, first), "it cannot be converted", unfit)

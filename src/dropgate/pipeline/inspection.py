@@ -33,6 +33,7 @@ from dropgate.fit.setup import Model
 from dropgate.outcome.parts import Identity
 from dropgate.pipeline.chat_options import choose_chat_options
 from dropgate.pipeline.head_start import begin, may_be_begun
+from dropgate.pipeline.sampling import choose_sampling
 from dropgate.pipeline.settings import Settings
 from dropgate.staged import Staged
 from dropgate.template.facts import Facts
@@ -158,8 +159,11 @@ def _inspect_template(inspection: Inspection, settings: Settings) -> tuple[Inspe
             note("native-renderer", "vLLM writes this family's prompts itself; the live probes judge them.")
         )
     inspection = replace(inspection, rendering=rendering, chat=chat, native=native)
-    if not chat or any(finding.ends_run for finding in apply_waivers(findings, settings.slot.waive)):
-        return inspection, findings + ([] if chat else _base_findings(settings))
+    if not chat:
+        flags, sampling = choose_sampling(checkpoint, settings.flags, settings.slot.sampling, thinks=False)
+        return replace(inspection, flags=flags, sampling=sampling), findings + _base_findings(settings)
+    if any(finding.ends_run for finding in apply_waivers(findings, settings.slot.waive)):
+        return inspection, findings
     flags, sampling, found = choose_chat_options(checkpoint, config.family, rendering, settings)
     return replace(inspection, flags=flags, sampling=sampling), findings + found
 

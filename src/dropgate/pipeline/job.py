@@ -22,6 +22,8 @@ FOR_ONE_RUN = ("screen_only", "budget_hours")
 class Approval(Frozen):
     candidate_id: str
     by: str
+    knew_of: tuple[str, ...] = ()
+    """The codes of the reservations in the run that this person saw."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,7 @@ def plan_job(
     wait: bool = False,
     adopt: bool = False,
     here: bool = False,
-    approved: Approval | Mapping[str, str] | None = None,
+    approved: Approval | Mapping[str, Any] | None = None,
     screen_only: bool = False,
     budget_hours: float | None = None,
 ) -> Job:
@@ -115,7 +117,7 @@ def plan_job(
     # Another host would not have this one's files.
     own_files = reference.is_folder or (suite or path.stem) != path.stem or names_own_files(Flags.parse(arguments))
     parameters |= {"model": reference.name if reference.is_folder else model, "slot": settings.slot_name}
-    parameters |= {"here": here or own_files, "approved": approval and approval.model_dump()}
+    parameters |= {"here": here or own_files, "approved": approval and approval.model_dump(mode="json")}
     return Job(
         reference,
         settings,

@@ -14,6 +14,7 @@ from dropgate.pipeline.fitting import DEFAULT_CONTEXT_TOKENS, Fitted
 from dropgate.pipeline.inspection import Inspection
 from dropgate.pipeline.job import Job
 from dropgate.pipeline.placement import launch_of
+from dropgate.pipeline.sampling import served_sampling
 from dropgate.staged import Staged
 from dropgate.template.conversations import QUESTION
 from dropgate.values import GIB
@@ -96,4 +97,11 @@ def digested(companions: Companions) -> tuple[Companion, ...]:
 
 
 def identity_of(launch: Launch) -> Identity:
-    return Identity(digest=launch.candidate.digest, candidate=launch.candidate, placement=str(launch.placement))
+    candidate = launch.candidate
+    return Identity(
+        digest=candidate.digest,
+        candidate=candidate,
+        placement=str(launch.placement),
+        sampling=candidate.sampling.for_request(),
+        served_sampling=served_sampling(launch.checkpoint, candidate.flags),
+    )

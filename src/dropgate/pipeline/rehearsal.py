@@ -12,7 +12,7 @@ from dropgate.config.flags import Flags
 from dropgate.config.site import site_path
 from dropgate.config.units import seconds_of
 from dropgate.engine.bench import Bench
-from dropgate.engine.candidate import Candidate
+from dropgate.engine.candidate import Candidate, Sampling
 from dropgate.engine.client import Client
 from dropgate.engine.environment import check_runs_on, whole_version
 from dropgate.engine.server import Launch
@@ -27,12 +27,14 @@ from dropgate.findings import Verdict, note, warn
 from dropgate.gate.drift import Divergence, joined, judge_drift, measure_drift, weigh, worst_place
 from dropgate.outcome.parts import Drifts, Identity, Incumbent
 from dropgate.pipeline.baseline import Baseline, attach_replies, boot_incumbent, stored_tally
+from dropgate.pipeline.differences import differences, serves_less
 from dropgate.pipeline.fitting import Fitted
 from dropgate.pipeline.inspection import Inspection, inspection_of
 from dropgate.pipeline.job import WAITS, Job, bar, names_own_files
 from dropgate.pipeline.placement import launch_of
 from dropgate.pipeline.plausibility import Record
 from dropgate.pipeline.preparation import digested, identity_of
+from dropgate.pipeline.sampling import judged_as_served
 from dropgate.pipeline.settings import load_settings
 from dropgate.pipeline.shared_replies import sharing
 from dropgate.pipeline.terms import terms_of
@@ -114,10 +116,14 @@ def restack(rehearsal: Rehearsal, inspection: Inspection, fitted: Fitted, worklo
     opens_s, closes_s = machine.host.window.span(time.time()) if machine.host.window else (0, math.inf)
     if rehearsal.soak_s > (closes_s - opens_s) / 2:  # It would start again in every window, and never end.
         raise InputError(f"The soak is over half as long as the window of {machine.name}.", "Ask for a shorter one.")
-    candidate = rehearsal.new.model_copy(update={"flags": fitted.flags.shaping()})
+    was, now = (judged_as_served(inspection.checkpoint, flags) for flags in (rehearsal.old.flags, fitted.flags))
+    sampling = Sampling.model_validate(rehearsal.old.sampling.model_dump() | dict(now.items() - was.items()))
+    candidate = rehearsal.new.model_copy(update={"flags": fitted.flags.shaping(), "sampling": sampling})
     candidate = candidate.of_files(candidate.checkpoint_digest, digested(inspection.companions))
     launch = launch_of(candidate, inspection.checkpoint, rehearsal.job.settings, workload, fitted.flags.placement())
-    return Staged(launch, f"{candidate.engine} {candidate.flags}", parts=(identity_of(launch),))
+    parts = (identity_of(launch), Incumbent(differences=differences(rehearsal.old, candidate)))
+    losses = tuple(serves_less(rehearsal.old, candidate, rehearsal.job.settings.slot))
+    return Staged(launch, f"{candidate.engine} {candidate.flags}", losses, parts)
 
 
 def before(rehearsal: Rehearsal, workload: Workload, registry: Registry, bench: Bench) -> Staged[Before]:

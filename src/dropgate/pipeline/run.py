@@ -202,6 +202,8 @@ class Run:
         passed, held_back, approved = self.outcome.verdict is Verdict.PASS, self._job.held_back, self._job.approved
         if approved and self.outcome.candidate and self.outcome.candidate.id != approved.candidate_id:
             held_back = f"The files, flags or engine are no longer those that were approved. {WAITS}"
+        elif approved and (news := [each for each in self.outcome.reservations if each.code not in approved.knew_of]):
+            held_back = held_back or f"The run that was approved did not show this: {news[0].message} {WAITS}"
         if passed:
             self._learn(Conclusion(next_step=held_back))
         try:

@@ -29,6 +29,7 @@ class Settings:
     recipe: Recipe | None = None
     exact: bool = False
     """Plans for cards come from dry boots. Those for a CPU never do: its real boot costs little more."""
+    incumbents_context: int = 0
 
     @property
     def dry_boots(self) -> bool:

@@ -41,7 +41,8 @@ def run_description(outcome: Outcome, standing: Standing | None = None) -> str:
     for task in outcome.tasks[:TASKS_SHOWN]:
         figures = ", ".join(filter(None, (show_score(task, task.score), show_difference(task))))
         rows.append(f"- {as_markdown_text(task.name)}: **{task.verdict.value}**, {figures}")
-    description = "\n\n".join([*parts, "\n".join(rows)])
+    settings = (as_markdown_text(line[:600]) for line in outcome.settings_lines)
+    description = "\n\n".join([*parts, "\n".join(rows), *settings])
     return headed(description, standing) if standing else description
 
 

@@ -47,7 +47,7 @@ def promote(
             _called_off(registry, outcome)
             or _other_incumbent(history, outcome, candidate, accepted=accepted)
             or (None if stands() else _other_terms())
-            or (None if approved else _pulled(registry, history, outcome, candidate))
+            or (None if approved else _needs_a_person(registry, history, outcome, candidate))
         )
 
     if refused := refusal(registry.history.of(slot), candidate):
@@ -153,13 +153,14 @@ def _rejections(registry: Registry, history: History, slot: str, candidate: Cand
             yield warn("rejected-before", f"{run.decision}".rstrip(".") + ".", "Only a person can promote it.")
 
 
-def _pulled(registry: Registry, history: History, outcome: Outcome, candidate: Candidate) -> Staged[None] | None:
-    for finding in (*history.pulls_of(candidate), *_rejections(registry, history, outcome.slot, candidate)):
+def _needs_a_person(
+    registry: Registry, history: History, outcome: Outcome, candidate: Candidate
+) -> Staged[None] | None:
+    turned_down = (*history.pulls_of(candidate), *_rejections(registry, history, outcome.slot, candidate))
+    for finding in (*turned_down, *outcome.reservations):
         step = f"{finding.message} It waits for approval: dropgate promote {outcome.run_id}"
         unseen = () if any(each.code == finding.code for each in outcome.findings) else (finding,)
-        return Staged(
-            None, "a person turned it down before, so it waits for approval", unseen, (Conclusion(next_step=step),)
-        )
+        return Staged(None, f"it waits for approval ({finding.code})", unseen, (Conclusion(next_step=step),))
     return None
 
 
