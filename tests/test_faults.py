@@ -126,7 +126,7 @@ def test_damaged_stores_are_set_aside_but_for_mlflows(model, home):
 def test_a_disk_that_fills_in_a_pull_is_our_error(hub, tiny):
     hub.publish("acme/tiny", tiny.folder)
     source = hub_client.resolve(parse_reference("acme/tiny"))
-    blobs = hub_client.snapshot_folder(source).parents[1] / "blobs"
+    blobs = hub_client.repo_folder(source.name) / "blobs"
     blobs.mkdir(parents=True)
     (blobs / f"{source.files['model.safetensors'].sha256}.partial").symlink_to("/dev/full")
     answer = run_json("triage", "acme/tiny", code=4)

@@ -165,7 +165,7 @@ def test_what_a_killed_xet_download_left_is_removed_and_its_bytes_count_once(hub
     hub.publish("acme/tiny", tiny.folder)
     source = hub_client.resolve(parse_reference("acme/tiny"))
     file = source.files["model.safetensors"].model_copy(update={"xet": True})
-    (blobs := hub_client.snapshot_folder(source).parents[1] / "blobs").mkdir(parents=True)
+    (blobs := hub_client.repo_folder(source.name) / "blobs").mkdir(parents=True)
     (blobs / f"{file.sha256}.0a1b2c3d.incomplete").write_text("gigabytes")
     hub_client.download(source.model_copy(update={"files": {file.name: file}}), file.name)
     assert [path.name for path in blobs.iterdir()] == [file.sha256]

@@ -14,8 +14,9 @@ from dropgate.config.flags import Flags
 from dropgate.engine import client as client_module
 from dropgate.engine import remote
 from dropgate.engine.candidate import Candidate, Sampling
-from dropgate.engine.client import Client, Completion, Endpoint
+from dropgate.engine.client import Client, Endpoint
 from dropgate.engine.environment import Engine
+from dropgate.engine.responses import Completion
 from dropgate.errors import EngineLostError, InfrastructureError, RequestRefusedError
 from dropgate.evaluation import runner
 from dropgate.evaluation.ordering import AHEAD_SHARE, prefixes_together

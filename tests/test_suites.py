@@ -203,7 +203,7 @@ def test_own_items_are_read_as_people_save_them(tmp_path, name, data):
         ("a.csv", CSV + "Hello\n", "line 5: the answer is empty"),
         ("a.csv", CSV + '"Hello,hi\n', "line 5: unexpected end"),
         ("a.csv", CSV + '"Say hi, please",bye\n', "line 5: line 2 has the same prompt"),
-        ("a.csv", "q,a\nx,y\n", "no columns named"),
+        ("a.csv", "q,a\nx,y\n", "no column named"),
         ("a.csv", "prompt,answer\n", "holds no items"),
         ("a.jsonl", '{"prompt": "a", "answer": {"b": 1}}', "line 1: the answer must be text"),
     ],

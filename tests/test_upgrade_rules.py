@@ -8,7 +8,7 @@ import pytest
 from dropgate import InputError
 from dropgate.config.site import Targets
 from dropgate.engine.bench import Bench
-from dropgate.engine.log import RootCause
+from dropgate.engine.diagnosis import RootCause
 from dropgate.errors import ElsewhereError, EngineLostError
 from dropgate.evaluation.prompts import read_prompts
 from dropgate.gate.drift import Drift, Trace, judge_drift, measure_drift, weigh

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 from dropgate.credentials import redact
 
@@ -67,18 +67,32 @@ class EngineHungError(EngineLostError):
     """Its front end may still answer."""
 
 
-class RequestRefusedError(InfrastructureError):
+class RequestError(InfrastructureError):
+    """One request failed, while the server may answer others."""
+
+    def about(self, item: str, fix: str) -> Self:
+        """A copy, since requests that share a call share its error."""
+        named = type(self).__new__(type(self), *self.args)
+        vars(named).update(vars(self), message=f"{item}: {self.message.rstrip('.')}.", fix=f"{self.fix} {fix}".strip())
+        return named
+
+
+class TooLongError(RequestError):
+    """It does not fit the context."""
+
+
+class RequestRefusedError(RequestError):
     """The engine answered a request with an error."""
 
     def __init__(self, message: str, status: int, retry_after_s: float = 0) -> None:
         super().__init__(message)
-        self.status, self.retry_after_s = status, retry_after_s
+        self.status, self.retry_after_s, self._said = status, retry_after_s, message
 
     @property
     def is_about_nan(self) -> bool:
         """vLLM cannot write a NaN as JSON, and says so."""
-        return re.search(r"JSON compliant|\bnan\b", self.message, re.IGNORECASE) is not None
+        return re.search(r"JSON compliant|\bnan\b", self._said, re.IGNORECASE) is not None
 
     @property
     def is_about_length(self) -> bool:
-        return "maximum context length" in self.message
+        return "maximum context length" in self._said

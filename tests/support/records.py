@@ -4,6 +4,7 @@ import time
 
 from dropgate import Verdict
 from dropgate.config.flags import Flags
+from dropgate.config.item_columns import Naming
 from dropgate.config.team_items import read_team_items
 from dropgate.engine.candidate import Candidate
 from dropgate.engine.environment import Engine
@@ -34,4 +35,4 @@ def delivered(outcome):
 
 
 def read_own_items(path):
-    return [{"prompt": item.prompt, "answer": item.answers[0]} for item in read_team_items(path)]
+    return [{"prompt": item.prompt, "answer": item.answers[0]} for item in read_team_items(path, Naming()).items]

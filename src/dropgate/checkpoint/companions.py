@@ -2,16 +2,20 @@
 
 import json
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
+from dropgate.checkpoint.judged import in_hub_cache
 from dropgate.checkpoint.metadata import Checkpoint, read_checkpoint, resolve
-from dropgate.checkpoint.source import parse_reference
+from dropgate.checkpoint.source import Source, parse_reference
 from dropgate.config.flags import Flags
 from dropgate.errors import InputError
 
 DRAFT_CONFIG, DRAFT, ADAPTERS = "--speculative-config", "--spec-model", "--lora-modules"
 Companions = Mapping[str, Checkpoint]
 """By the name that the flags give."""
+Pin = tuple[str | None, str | None]
+"""A commit and a digest."""
 
 
 def companions_named(flags: Flags) -> list[str]:
@@ -30,17 +34,22 @@ def drafts_for_itself(flags: Flags) -> bool:
     return not _draft(flags) and ("mtp" in str(method) if method else bool(config) or "--spec-tokens" in flags)
 
 
-def read_companions(flags: Flags, commits: Mapping[str, str | None] | None = None) -> Companions:
-    """Their metadata. `commits` pins those that have been judged."""
+def read_companions(flags: Flags, pins: Mapping[str, Pin] | None = None) -> Companions:
+    """Their metadata. `pins` has those that have been judged."""
+
+    def read(source: Source, *, adapter: bool) -> Checkpoint:
+        # The site allows the model's code, if any, and vLLM would take that to cover these too.
+        files = {file: facts for file, facts in source.files.items() if not file.endswith(".py")}
+        return read_checkpoint(source.model_copy(update={"files": files}), adapter=adapter)
+
     found = {}
     for name in companions_named(flags):
         reference, drafts = parse_reference(name), name == _draft(flags)
         revision = flags.mapping(DRAFT_CONFIG).get("revision") if drafts else None
-        pinned = (commits or {}).get(name) or revision or reference.revision
-        source = resolve(reference.model_copy(update={"revision": pinned}))
-        # The site allows the model's code, if any, and vLLM would take that to cover these too.
-        files = {file: facts for file, facts in source.files.items() if not file.endswith(".py")}
-        found[name] = read_checkpoint(source.model_copy(update={"files": files}), adapter=not drafts)
+        (commit, digest), reader = (pins or {}).get(name, (None, None)), partial(read, adapter=not drafts)
+        cached = in_hub_cache(reference.name, commit, digest, reader) if commit else None
+        pinned = reference.model_copy(update={"revision": commit or revision or reference.revision})
+        found[name] = cached or reader(resolve(pinned))
         if not found[name].whole or found[name].unreadable or any(shard.problem for shard in found[name].shards):
             raise InputError(f"The flags name {name}, which is not a whole checkpoint in safetensors.")
     return found

@@ -101,8 +101,12 @@ def account() -> str | None:
         raise InputError(f"The hub did not accept the token ({said}).", "Check HF_TOKEN.") from None
 
 
-def snapshot_folder(source: Source) -> Path:
-    return _repo_folder(source.name) / "snapshots" / str(source.commit)
+def snapshot_folder(name: str, commit: str) -> Path:
+    return repo_folder(name) / "snapshots" / commit
+
+
+def _in_snapshot(source: Source, name: str) -> bool:
+    return (snapshot_folder(source.name, str(source.commit)) / name).exists()
 
 
 def read_range(source: Source, name: str, start: int, length: int) -> bytes:
@@ -146,33 +150,10 @@ def download(source: Source, name: str, advance: Advance | None = None, *, again
 
 def bytes_missing(source: Source, name: str) -> int:
     file = source.files[name]
-    if (snapshot_folder(source) / name).exists() or _blob(source, file).exists():
+    if _in_snapshot(source, name) or _blob(source, file).exists():
         return 0
     partial = _blob(source, file).with_suffix(".partial")
     return max(file.size_bytes - (partial.stat().st_size if partial.exists() and not _by_xet(file) else 0), 0)
-
-
-def note_use(source: Source, *, fetched: bool) -> None:
-    """The hub's cache is shared with other programs, so `gc` may free only what dropgate itself fetched."""
-    mark = paths.home("pulled") / str(source.commit)
-    if fetched or mark.exists():
-        mark.write_text(source.name)
-
-
-def own_downloads() -> Iterator[tuple[str, str, int, float]]:
-    """Each one's repo, commit, size in bytes and time of last use."""
-    marks = {mark.name: mark for mark in paths.home("pulled").iterdir()}
-    for repo in (
-        hf.scan_cache_dir(constants.HF_HUB_CACHE).repos if marks and Path(constants.HF_HUB_CACHE).exists() else ()
-    ):
-        for revision in (revision for revision in repo.revisions if revision.commit_hash in marks):
-            yield repo.repo_id, revision.commit_hash, revision.size_on_disk, marks[revision.commit_hash].stat().st_mtime
-
-
-def delete_download(commit: str) -> None:
-    """Files that another revision shares are kept."""
-    hf.scan_cache_dir(constants.HF_HUB_CACHE).delete_revisions(commit).execute()
-    (paths.home("pulled") / commit).unlink(missing_ok=True)
 
 
 def _by_xet(file: SourceFile) -> bool:
@@ -195,7 +176,7 @@ def _drop_leftovers(source: Source, file: SourceFile) -> None:
 def _download_resumably(source: Source, file: SourceFile, bar: Any) -> None:
     """The hub's client drops a partial file when its process ends. This keeps it, and hands over a finished blob."""
     blob = _blob(source, file)
-    if blob.exists() or (snapshot_folder(source) / file.name).exists():
+    if blob.exists() or _in_snapshot(source, file.name):
         return
     partial = blob.with_suffix(".partial")
     blob.parent.mkdir(parents=True, exist_ok=True)
@@ -230,12 +211,12 @@ def _bar_class(advance: Advance | None) -> Any:
     return Bar
 
 
-def _repo_folder(name: str) -> Path:
+def repo_folder(name: str) -> Path:
     return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"))
 
 
 def _blob(source: Source, file: SourceFile) -> Path:
-    return _repo_folder(source.name) / "blobs" / Path(file.sha256 or "unknown").name
+    return repo_folder(source.name) / "blobs" / Path(file.sha256 or "unknown").name
 
 
 def _listing_path(name: str, revision: str | None) -> Path:

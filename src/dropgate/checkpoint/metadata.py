@@ -117,7 +117,7 @@ def read_checkpoint(source: Source, *, tokenizer: bool = True, adapter: bool = F
         if source.commit:
             from dropgate.checkpoint import hub
 
-            folder = hub.snapshot_folder(source)
+            folder = hub.snapshot_folder(source.name, source.commit)
             list(pool.map(partial(_fetch_whole, source), names))
         documents = {}
         for name in names:

@@ -5,6 +5,7 @@ from threading import Semaphore
 
 from dropgate import progress
 from dropgate.checkpoint import hub, scan
+from dropgate.checkpoint.downloads import note_use
 from dropgate.checkpoint.metadata import Checkpoint
 from dropgate.errors import InfrastructureError
 from dropgate.threads import side_by_side
@@ -31,7 +32,7 @@ def pull(checkpoint: Checkpoint) -> int:
             f"The weights need {needed / GIB:.1f} GiB more, and the hub cache's disk has {free / GIB:.1f} GiB free.",
             "Free some space, or point HF_HOME at a larger disk.",
         )
-    hub.note_use(source, fetched=needed > 0)
+    note_use(source.name, source.commit, fetched=needed > 0)
     turns, scanners = Semaphore(PARALLEL_FILES), Semaphore(scan.PARALLEL_FILES)
 
     def fetch(name: str) -> None:

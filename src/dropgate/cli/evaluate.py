@@ -1,5 +1,6 @@
 """`dropgate evaluate`."""
 
+import os
 from typing import Annotated
 
 import typer
@@ -11,7 +12,7 @@ from dropgate.errors import InputError
 
 
 def evaluate(
-    url: Annotated[str, typer.Option(help="An OpenAI-compatible server, ending in /v1. Its key: OPENAI_API_KEY.")],
+    url: Annotated[str, typer.Option(help="An OpenAI-compatible server, ending in /v1.")],
     model: Annotated[str, typer.Option(help="The name that the server knows it by.")],
     suite: Annotated[str | None, typer.Option(help="A suite's name or file. By default the slot's.")] = None,
     slot: Annotated[str | None, typer.Option(help="Whose suite, needs and sampling apply.")] = None,
@@ -20,24 +21,42 @@ def evaluate(
     concurrency: Annotated[int, typer.Option(min=1, max=512, help="The most requests in flight.")] = 16,
     body: Annotated[str | None, typer.Option(help="JSON to add to each request. A null leaves that field out.")] = None,
     reuse: Annotated[bool, typer.Option("--reuse", help="Ask only what the last runs on this server did not.")] = False,
+    key_variable: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="The variable with its key. OPENAI_API_KEY goes only to OpenAI or OPENAI_BASE_URL."
+        ),
+    ] = None,
+    timeout: Annotated[
+        str | None, typer.Option(help="How long to wait for one reply, such as 10m. By default sized to each request.")
+    ] = None,
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:
     """Score a server that is already running, and record the run for `compare`. It never promotes."""
     with command(as_json=as_json, verbose=verbose) as terminal:
         from dropgate.config.site import load_site
-        from dropgate.engine.remote import body_from, checked_url
+        from dropgate.config.units import seconds_of
+        from dropgate.engine.remote import body_from, checked_url, checked_variable
 
         try:
             url = checked_url(url)
         except ValueError as error:
             raise InputError(f"--url: {error}.") from None
+        try:
+            if key_variable is not None and not os.environ.get(checked_variable(key_variable), "").strip():
+                raise ValueError(f"{key_variable} is not set")
+        except ValueError as error:
+            raise InputError(f"--key-variable: {error}.") from None
         if not model.strip():
             raise InputError("--model is empty.", f"{url}/models lists the names.")
-        site, fields = load_site(), body_from(body)
+        site, fields, timeout_s = load_site(), body_from(body), seconds_of("--timeout", timeout)
         terminal.stage_began("loading the suite")
         from dropgate.operations.evaluate import Order
         from dropgate.operations.evaluate import evaluate as run
 
-        outcome = run(Order(url, model, fields, suite, slot, base, thinking_tokens, concurrency, reuse), site)
+        order = Order(
+            url, model, fields, suite, slot, base, thinking_tokens, concurrency, reuse, key_variable, timeout_s
+        )
+        outcome = run(order, site)
         terminal.answer(outcome.model_dump(mode="json"), *outcome_view(outcome), code=outcome.verdict.exit_code)

@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import shlex
 import signal
 from typing import Annotated
 
@@ -103,7 +104,8 @@ def serve(
             folder = None if candidate.on_hub else weights.fetch(registry, version, candidate).folder
             line = serve_command(registry.runs.outcome(version.run_id), candidate, folder, host=host, port=port)
             terminal.say(f"Version {version.version} was judged on {candidate.engine}.")
-            terminal.answer({"command": line, "version": version.version, "engine": version.engine}, plain(line))
+            data = {"command": line, "version": version.version, "engine": version.engine}
+            terminal.answer_with_command(data, shlex.split(line))
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         local = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(host, f"[{host}]" if ":" in host else host)
         front = find_haproxy() if haproxy else None

@@ -33,7 +33,7 @@ def status(
         from dropgate.config.site import load_site
         from dropgate.operations.activity import activity, bring_up_to_date
         from dropgate.registry.store import Registry
-        from dropgate.serving.presence import with_true_states
+        from dropgate.serving.presence import not_served, with_true_states
 
         site = load_site()
         bring_up_to_date(registry := Registry(site))
@@ -42,6 +42,8 @@ def status(
             held = history.incumbent and with_true_states(history.incumbent, name, site.this_host()[0])
             slots[name] = replace(history, incumbent=held)
         now, runs = activity(registry), registry.runs.recent(recent)
+        unserved = [f for name, each in slots.items() if each.incumbent for f in not_served(each.incumbent, name)]
+        now = now.model_copy(update={"findings": (*unserved, *now.findings)})
         data = {
             "slots": [{"name": name, **_slot_fields(history)} for name, history in slots.items()],
             **now.model_dump(mode="json"),

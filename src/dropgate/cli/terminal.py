@@ -2,9 +2,10 @@
 
 import json
 import os
+import shlex
 import sys
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -42,6 +43,21 @@ class Terminal:
         for part in () if self._as_json else shown:
             self._out.print(part, soft_wrap=isinstance(part, Text))
         raise typer.Exit(code)
+
+    def answer_with_command(self, data: Mapping[str, Any], words: Sequence[str]) -> NoReturn:
+        """For a shell to run, so nothing in it may change. A terminal would change tabs and act on escapes, so there
+        they are spelt out, as bash and zsh read them."""
+
+        def spelt_out(word: str) -> str:
+            if word.replace("\n", "").isprintable() or not self._out.file.isatty():
+                return shlex.quote(word)
+            plain = set(range(32, 127)) - set(b"'\\")
+            return "$'" + "".join(chr(byte) if byte in plain else f"\\x{byte:02x}" for byte in word.encode()) + "'"
+
+        self.settle()
+        if not self._as_json:
+            self._out.file.write(" ".join(map(spelt_out, words)) + "\n")
+        self.answer(data)
 
     def refuse(self, message: str, fix: str, code: int) -> NoReturn:
         self.settle()

@@ -6,7 +6,7 @@ from typing import Any
 
 from dropgate import paths
 from dropgate.config.files import open_text, suggest
-from dropgate.config.rows import json_lines
+from dropgate.config.rows import json_rows
 from dropgate.errors import InputError
 from dropgate.values import GIB
 
@@ -19,7 +19,7 @@ ROLES |= {role: role for role in ("system", "developer", "user", "assistant", "t
 def read_conversations(path: Path | None, column: str | None = None) -> list[Conversation]:
     path = path or paths.bundled("quant", "calibration.jsonl")
     with open_text(path, limit_bytes=MAX_FILE_BYTES) as lines:
-        found = [conversation_of(row, column, f"{path}, line {line}") for line, row in json_lines(path, lines)]
+        found = [conversation_of(row, column, f"{path}, {place}") for place, row in json_rows(path, lines)]
     if not found:
         raise InputError(f"{path} holds no conversations.")
     return found

@@ -18,6 +18,12 @@ from dropgate.values import MIB, Frozen
 
 MAX_CONFIG_BYTES = MIB
 MAX_NODES = 100_000
+NOT_TEXT = {
+    ("an Excel workbook", "Save the sheet as CSV UTF-8."): (".xlsx", ".xlsm", ".xlsb", ".xls"),
+    ("a spreadsheet", "Export the sheet as CSV."): (".ods", ".numbers"),
+    ("a binary table", "Export it as JSONL or CSV."): (".parquet", ".arrow", ".feather", ".pkl"),
+    ("compressed", "Unpack it."): (".gz", ".zip", ".xz", ".zst", ".bz2"),
+}
 M = TypeVar("M", bound=BaseModel)
 Location = tuple[str | int, ...]
 
@@ -68,8 +74,9 @@ class _BadKeyError(ValueError):
 def read_text(path: Path, *, limit_bytes: int = MAX_CONFIG_BYTES) -> str:
     """UTF-8 or, with its byte-order mark, UTF-16; any line ending."""
     try:
+        check_file(path, limit_bytes)
         with path.open("rb") as file:
-            # In pieces: one read of the whole limit would allocate that much.
+            # A pipe has no size. In pieces: one read of the whole limit would allocate that much.
             data = b"".join(islice(iter(partial(file.read, MIB), b""), limit_bytes // MIB + 1))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
@@ -87,8 +94,7 @@ def read_text(path: Path, *, limit_bytes: int = MAX_CONFIG_BYTES) -> str:
 def open_text(path: Path, *, limit_bytes: int | None = None) -> Iterator[TextIO]:
     """As `read_text`, for a file that is read a line at a time."""
     try:
-        if limit_bytes and path.stat().st_size > limit_bytes:
-            raise _too_large(path, limit_bytes)
+        check_file(path, limit_bytes)
         with path.open("rb") as start:
             encoding = encoding_of(start.read(2))
         with path.open(encoding=encoding) as file:
@@ -97,6 +103,15 @@ def open_text(path: Path, *, limit_bytes: int | None = None) -> Iterator[TextIO]
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text.", "Save the file as UTF-8.") from None
+
+
+def check_file(path: Path, limit_bytes: int | None) -> None:
+    """What can be refused with nothing read."""
+    for (kind, fix), suffixes in NOT_TEXT.items():
+        if path.suffix.lower() in suffixes:
+            raise InputError(f"{path} is {kind}, which dropgate does not read.", fix)
+    if limit_bytes and path.stat().st_size > limit_bytes:
+        raise _too_large(path, limit_bytes)
 
 
 def _too_large(path: Path, limit_bytes: int) -> InputError:

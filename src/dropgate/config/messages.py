@@ -10,8 +10,8 @@ from typing import Any
 from PIL import Image
 
 from dropgate.config.conversations import ROLES
-from dropgate.config.files import open_text, suggest
-from dropgate.config.rows import MAX_DATA_BYTES, is_jsonl, json_lines
+from dropgate.config.files import check_file, open_text, suggest
+from dropgate.config.rows import MAX_DATA_BYTES, decoded, read_table
 from dropgate.errors import InputError
 from dropgate.values import MIB
 
@@ -67,16 +67,16 @@ def image_part(image: Image.Image) -> dict[str, Any]:
 
 
 def image_files(items: Path) -> Iterator[Path]:
-    """Those that a file of items names. What is wrong with it is said when it is used."""
-    if is_jsonl(items):
-        with (
-            suppress(InputError, TypeError, KeyError, AttributeError),
-            open_text(items, limit_bytes=MAX_DATA_BYTES) as lines,
-        ):
-            for _, row in json_lines(items, (line for line in lines if "image_url" in line)):
-                turns = [t for value in row.values() if isinstance(value, list) for t in value if isinstance(t, dict)]
-                parts = [part for turn in turns if has_image(turn) for part in turn["content"] if "text" not in part]
-                yield from filter(None, (_file_of(_address(part), items.parent) for part in parts))
+    """Those that a file of items names. What else is wrong with it is said when it is used."""
+    check_file(items, MAX_DATA_BYTES)
+    with suppress(InputError, TypeError, KeyError, AttributeError):
+        with open_text(items) as lines:
+            has_images = any("image_url" in line for line in lines)
+        for row in read_table(items, ["messages"]).rows if has_images else ():
+            lists = [value for value in map(decoded, row.cells.values()) if isinstance(value, list)]
+            turns = [turn for value in lists for turn in value if isinstance(turn, dict)]
+            parts = [part for turn in turns if has_image(turn) for part in turn["content"] if "text" not in part]
+            yield from filter(None, (_file_of(_address(part), items.parent) for part in parts))
 
 
 def _part(part: object, folder: Path, where: str) -> dict[str, Any]:

@@ -1,22 +1,55 @@
-"""A team's own rows, from JSONL or CSV as people really save them."""
+"""A team's own rows, from JSON or CSV as people really save them."""
 
+import ast
 import csv
 import io
 import json
-from collections.abc import Collection, Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from dropgate.config.files import read_text
 from dropgate.errors import InputError
+from dropgate.findings import some
 from dropgate.values import MIB
 
 MAX_DATA_BYTES = 1024 * MIB
-PROMPT_NAMES = ("prompt", "question", "input")
-ANSWER_NAMES = ("answer", "target", "expected")
 DELIMITERS = ",;\t|"
 HEADER_WITHIN_ROWS = 20
-Row = tuple[int, dict[str, Any]]
+SWALLOWED_LINES = 5
+"""In a file of one column, a lone cell of so many lines is more likely a stray quote."""
+FORMS = "Write one object a line, or one array of objects."
+STRING = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\})(\s+(?=['"{]))?""")
+TWICE = object()
+"""In the place of a cell whose name stands twice, with different values."""
+
+
+class Row(NamedTuple):
+    place: str
+    """Such as `line 3`."""
+    cells: dict[str, Any]
+    """By their names in lower case."""
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    rows: Sequence[Row]
+    columns: Sequence[str]
+    delimiter: str = ""
+    """Empty for JSON."""
+
+    def where(self, row: Row) -> str:
+        return f"{self.path}, {row.place}"
+
+    def cell(self, row: Row, name: str) -> Any:
+        """None if it is blank."""
+        if (value := row.cells.get(name)) is TWICE:
+            raise InputError(f"{self.where(row)}: two columns are named {name}, and they differ.", "Rename one.")
+        return None if isinstance(value, str) and not value.strip() else value
 
 
 class Written(float):
@@ -33,84 +66,136 @@ class Written(float):
         return self.text
 
 
-def read_rows(path: Path, needed: Sequence[Sequence[str]]) -> Iterator[Row]:
-    """Each row's line, and its cells by their names in lower case. `needed` gives the columns that a row must have,
-    each by the names that it may go by."""
+def read_table(path: Path, *wanted: Sequence[str]) -> Table:
+    """A CSV file's header is found by the `wanted` columns, each given by the names that it may go by."""
     text = read_text(path, limit_bytes=MAX_DATA_BYTES)
-    return (_from_json if is_jsonl(path) else _from_csv)(path, text, needed)
+    if path.suffix.lower() not in (".jsonl", ".ndjson", ".json") and not re.match(r'\s*(\[\s*)?\{\s*"', text):
+        return _from_csv(path, text, wanted)
+    # pandas and Python write NaN for a cell that is empty.
+    found = json_rows(path, text.split("\n"), parse_float=Written, parse_constant=lambda _: None)
+    rows = [Row(place, _by_name(cells, cells.values())) for place, cells in found]
+    return Table(path, rows, list({name: None for row in rows for name in row.cells}))
 
 
-def is_jsonl(path: Path) -> bool:
-    return path.suffix.lower() in (".jsonl", ".ndjson", ".json")
+def no_column(table: Table, names: Sequence[str], fix: str) -> InputError:
+    has = f"Its columns are: {some((repr(name[:40]) for name in table.columns), 12)}."
+    if len(table.rows) == 1 and (lists := [n for n, v in table.rows[0].cells.items() if isinstance(v, list)]):
+        fix += f" If the rows are under {lists[0]!r}: {FORMS}"
+    return InputError(f"{table.path} has no column named {'/'.join(names)}. {has}", fix)
 
 
-def column_of(names: Collection[str], alternatives: Sequence[str]) -> str | None:
-    return next((name.casefold() for name in alternatives if name.casefold() in names), None)
+def decoded(cell: Any) -> Any:
+    """A list or an object that a cell holds as JSON, or as pandas and NumPy print one. Any other cell as it is."""
+    if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(cell)
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            # NumPy prints no commas, and Python would join the texts.
+            value = ast.literal_eval(STRING.sub(lambda part: part[1] + "," * bool(part[2]), cell.strip()))
+            return json.loads(json.dumps(value))
+    return cell
 
 
-def read_prompt_column(path: Path) -> list[str]:
-    return [str(row[column_of(row, PROMPT_NAMES) or ""]) for _, row in read_rows(path, [PROMPT_NAMES])]
-
-
-def json_lines(path: Path, lines: Iterable[str], **options: Any) -> Iterator[tuple[int, dict[str, Any]]]:
-    for number, line in enumerate(lines, start=1):
-        if line.strip():
-            try:
-                row = json.loads(line, **options)
-            except (ValueError, RecursionError) as error:
-                problem = getattr(error, "msg", "it is nested too deeply")
-                raise InputError(f"{path}, line {number}: not JSON ({problem}).", "Write one object a line.") from None
+def json_rows(path: Path, lines: Iterable[str], **options: Any) -> Iterator[Row]:
+    """One object a line, or one array of objects. Names keep their case."""
+    numbered, first = enumerate(lines, start=1), True
+    for number, line in (each for each in numbered if each[1].strip()):
+        whole = first and (line.lstrip().startswith("[") or line.strip() == "{")
+        text = "\n".join([line.rstrip("\n"), *(rest.rstrip("\n") for _, rest in numbered)]) if whole else line
+        try:
+            value, first = json.loads(text, **options), False
+        except (ValueError, RecursionError) as error:
+            problem = getattr(error, "msg", "it is nested too deeply")
+            at = number + (getattr(error, "lineno", 1) - 1) * whole
+            raise InputError(f"{path}, line {at}: not JSON ({problem}).", FORMS) from None
+        is_array = whole and isinstance(value, list)
+        for index, row in enumerate(value if is_array else [value], start=1):
+            place = f"item {index}" if is_array else f"line {number}"
             if not isinstance(row, dict):
-                raise InputError(f"{path}, line {number}: not a JSON object.", "Write one object a line.")
-            yield number, row
+                raise InputError(f"{path}, {place}: not a JSON object.", FORMS)
+            yield Row(place, row)
 
 
 def _by_name(names: Iterable[str], cells: Iterable[Any]) -> dict[str, Any]:
-    """Of two columns with one name, the first."""
-    return dict(reversed([(name.strip().casefold(), cell) for name, cell in zip(names, cells, strict=False)]))
+    found: dict[str, Any] = {}
+    for name, cell in zip((name.strip().casefold() for name in names), cells, strict=False):
+        if found.get(name) in (None, ""):
+            found[name] = cell
+        elif cell not in (None, "", found[name]):
+            found[name] = TWICE
+    return found
 
 
-def _no_columns(where: str, needed: Sequence[Sequence[str]]) -> InputError:
-    wanted = " and ".join("/".join(alternatives) for alternatives in needed)
-    fix = "Add that header." if len(needed) == 1 else "Name them with the task's prompt and answer keys."
-    return InputError(f"{where}: there are no columns named {wanted}.", fix)
-
-
-def _from_json(path: Path, text: str, needed: Sequence[Sequence[str]]) -> Iterator[Row]:
-    for line, found in json_lines(path, text.split("\n"), parse_float=Written):
-        row = _by_name(found, found.values())
-        if not all(column_of(row, alternatives) for alternatives in needed):
-            raise _no_columns(f"{path}, line {line}", needed)
-        yield line, row
-
-
-def _from_csv(path: Path, text: str, needed: Sequence[Sequence[str]]) -> Iterator[Row]:
-    """The delimiter is the one that makes some early line the header; lines above that are a title."""
+def _from_csv(path: Path, text: str, wanted: Sequence[Sequence[str]]) -> Table:
+    """The header is the early line that names the most wanted columns, by whichever delimiter. Lines above it are a
+    title."""
     csv.field_size_limit(16 * MIB)
     lines = text.split("\n", HEADER_WITHIN_ROWS)
-    for above, line in enumerate(lines[:HEADER_WITHIN_ROWS]):
-        for delimiter in DELIMITERS:
-            header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            if all(column_of(_by_name(header, header), alternatives) for alternatives in needed):
-                body = io.StringIO("\n".join(lines[above + 1 :]))
-                for number, row in _rows(path, body, delimiter, header, above + 1):
-                    yield number, _by_name(header, row)
-                return
-    raise _no_columns(str(path), needed)
+
+    def header(above: int, delimiter: str) -> list[str]:
+        return next(csv.reader([lines[above][:MIB]], delimiter=delimiter, skipinitialspace=True), [])
+
+    def merit(choice: tuple[int, str]) -> tuple[int, int, int]:
+        names = _by_name(cells := header(*choice), cells)
+        found = sum(any(name in names for name in alternatives) for alternatives in wanted)
+        return found, -choice[0], len(cells)
+
+    above, delimiter = max(((n, d) for n in range(len(lines[:HEADER_WITHIN_ROWS])) for d in DELIMITERS), key=merit)
+    names = header(above, delimiter)
+    columns = list(_by_name(names, names))
+    if not merit((above, delimiter))[0]:
+        return Table(path, (), columns, delimiter)
+    rows = list(_rows(path, "\n".join(lines[above + 1 :]), delimiter, names, above + 1))
+    # In prose a space follows a comma, and in most files none follows a delimiter.
+    between = re.escape(delimiter) + "(?! )" * (delimiter != "\t" and f"{delimiter} " not in lines[above])
+    for row, swallowed in _swallowing(rows, between, len(names)):
+        raise InputError(
+            f"{path}, {row.place}: a quote opens here, and takes in {len(swallowed):,} lines that look like rows.",
+            'Put that cell in quotes and double the quotes within it (""). If it is one cell, save the file as JSONL.',
+        )
+    return Table(path, [row for row, _ in rows], columns, delimiter)
 
 
-def _rows(
-    path: Path, body: io.StringIO, delimiter: str, header: list[str], above: int
-) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
-    start = above + 1
+def _rows(path: Path, body: str, delimiter: str, header: list[str], above: int) -> Iterator[tuple[Row, list[str]]]:
+    """Each with its lines."""
+    start, record = above + 1, []
+
+    def lines() -> Iterator[str]:
+        for line in io.StringIO(body):
+            record.append(line.rstrip("\n"))
+            yield line
+
     try:
-        for row in reader:
+        for row in csv.reader(lines(), delimiter=delimiter, skipinitialspace=True, strict=True):
             if any(cell.strip() for cell in row[len(header) :]):
                 message = f"{path}, line {start}: {len(row)} cells, and the header has {len(header)}."
                 raise InputError(message, f"Put quotes around text that holds {delimiter!r}.")
             if any(cell.strip() for cell in row) and row != header:
-                yield start, row + [""] * len(header)
-            start = above + reader.line_num + 1
+                yield Row(f"line {start}", _by_name(header, row + [""] * len(header))), [*record]
+            start += len(record)
+            record.clear()
     except csv.Error as error:
         raise InputError(f"{path}, line {start}: {error}.", "Check the quotes of that row.") from None
+
+
+def _swallowing(rows: Sequence[tuple[Row, list[str]]], between: str, width: int) -> Iterator[tuple[Row, list[str]]]:
+    """Two stray quotes make valid CSV, with one cell of all that stands between them. Its lines give it away: each
+    would be a row without the quotes. `between` is a pattern for the delimiter."""
+
+    def shape(line: str) -> str:
+        """Of its last cell."""
+        return re.sub(r"\d+", "9", re.sub(r"[^\W\d]+( [^\W\d]+)*", "a", re.split(between, line)[-1].strip(' "')))
+
+    spanning = [(row, [line for line in lines if line.strip()]) for row, lines in rows if len(lines) > 1]
+    shapes = {shape(lines[0]) for _, lines in rows if len(lines) == 1} if spanning else set()
+    for row, lines in spanning:
+        split = [re.split(between, line) for line in lines]
+        alike = [len(cells) == width and sum(bool(cell.strip(' "')) for cell in cells) > 1 for cells in split]
+        if width == 1:
+            stray = len(spanning) == 1 and len(lines) >= SWALLOWED_LINES
+        elif len(lines) <= 2:  # So few may look like rows by chance.
+            stray = len(lines) == 2 and all(alike) and shapes >= {*map(shape, lines)}
+        else:
+            stray = alike[0] and alike[-1] and sum(alike) > len(alike) / 2
+        if stray:
+            yield row, lines

@@ -81,6 +81,11 @@ class Candidate(Frozen):
         """Of all the weights that it is made from."""
         return {self.digest, self.checkpoint_digest, *([self.conversion.source_digest] if self.conversion else ())}
 
+    @property
+    def pins(self) -> dict[str, tuple[str | None, str]]:
+        """Its companions' commits and digests."""
+        return {each.name: (each.commit, each.digest) for each in self.companions}
+
     def of_files(self, digest: str, companions: tuple[Companion, ...]) -> Self:
         whole = fingerprint(digest, [each.digest for each in companions]) if companions else digest
         own = digest if companions else None

@@ -5,31 +5,30 @@ import errno
 import json
 import re
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from http.client import HTTPConnection, HTTPException
-from typing import Annotated, Any, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import aiohttp
 import msgspec
-from pydantic import AfterValidator
 
-from dropgate import cancelling, stopping
+from dropgate import cancelling, progress, stopping
+from dropgate.engine.responses import Completion, Json, check_finished, read_answer, read_completion, refusal
 from dropgate.engine.scored import ScoredPrompt, read_scored
 from dropgate.errors import EngineHungError, EngineLostError, RequestRefusedError
-from dropgate.values import Frozen
+from dropgate.progress import duration
 
 SERVED_NAME = "candidate"
 ATTEMPTS = 4
 STALL_S = 300.0
 """An engine that has requests and processes no token for this long has hung."""
+SILENCE_S = 30.0
 OUR_OWN_WANT = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
 UNREADABLE = (aiohttp.ClientError, json.JSONDecodeError, msgspec.DecodeError)
-Json = Mapping[str, Any]
 T = TypeVar("T")
-Text = Annotated[str, AfterValidator(lambda text: text.encode(errors="replace").decode())]
-"""JSON can hold half a character, which cannot be stored."""
 
 
 @dataclass(frozen=True)
@@ -37,22 +36,6 @@ class Endpoint:
     url: str
     key: str
     name: str = SERVED_NAME
-
-
-class ToolCall(Frozen):
-    id: str
-    name: Text
-    arguments: Text
-
-
-class Completion(Frozen):
-    text: Text
-    reasoning: Text = ""
-    finish_reason: str
-    tool_calls: tuple[ToolCall, ...] = ()
-    tokens: int = 0
-    prompt_ids: tuple[int, ...] = ()
-    ids: tuple[int, ...] = ()
 
 
 def is_healthy(endpoint: Endpoint) -> bool | None:
@@ -88,7 +71,7 @@ class Client:
 
     def __init__(self, endpoint: Endpoint, attempts: int = ATTEMPTS) -> None:
         self._endpoint, self._attempts = endpoint, attempts
-        self._last_progress = time.monotonic()
+        self._last_progress = self._told_s = time.monotonic()
         self._tokens_seen = -1.0
 
     async def __aenter__(self) -> Self:
@@ -133,22 +116,7 @@ class Client:
         return list((await self._post("/tokenize", {"messages": messages, **options}))["tokens"])
 
     async def chat(self, messages: Sequence[Json], **options: Any) -> Completion:
-        answer = await self._post("/v1/chat/completions", {"messages": messages, **options})
-        choice = answer["choices"][0]
-        message = choice["message"]
-        content = message.get("content") or ""
-        return Completion(
-            text=content if isinstance(content, str) else "".join(part.get("text", "") for part in content),
-            reasoning=message.get("reasoning") or message.get("reasoning_content") or "",
-            finish_reason=choice.get("finish_reason") or "stop",
-            tool_calls=tuple(
-                ToolCall(id=call.get("id", ""), name=call["function"]["name"], arguments=call["function"]["arguments"])
-                for call in message.get("tool_calls") or ()
-            ),
-            tokens=_tokens(answer),
-            prompt_ids=answer.get("prompt_token_ids") or (),
-            ids=choice.get("token_ids") or (),
-        )
+        return await self._send("/v1/chat/completions", {"messages": messages, **options}, self._completion)
 
     async def chat_streamed(self, messages: Sequence[Json], **options: Any) -> Completion:
         body = await self._send("/v1/chat/completions", {"messages": messages, "stream": True, **options}, bytes.decode)
@@ -163,10 +131,7 @@ class Client:
         )
 
     async def complete(self, prompt: str | Sequence[int], **options: Any) -> Completion:
-        answer = await self._post("/v1/completions", {"prompt": prompt, **options})
-        choice = answer["choices"][0]
-        reason = choice.get("finish_reason") or "stop"
-        return Completion(text=choice["text"], finish_reason=reason, tokens=_tokens(answer))
+        return await self._send("/v1/completions", {"prompt": prompt, **options}, self._completion)
 
     async def logprobs(self, ids: Sequence[int], first: int = 1) -> list[tuple[float, bool]]:
         """For each token from that place on: its log-probability, and whether it was the likeliest."""
@@ -199,8 +164,13 @@ class Client:
         self, prompt: Sequence[str] | Sequence[int], top: int, **options: Any
     ) -> list[ScoredPrompt]:
         def read(body: bytes) -> list[ScoredPrompt]:
-            for choice in (choices := read_scored(body)):
-                _check_finished(choice.finish_reason, self.who)
+            try:
+                choices = read_scored(body)
+            except TypeError:
+                read_answer(body, self.who)  # It may be an error.
+                raise
+            for choice in choices:
+                check_finished(choice.finish_reason, self.who)
             return choices
 
         request = {"prompt": prompt, "max_tokens": 1, "temperature": 0, "prompt_logprobs": top, **options}
@@ -217,13 +187,10 @@ class Client:
         return totals
 
     async def _post(self, path: str, body: Json) -> Any:
-        return await self._send(path, body, self._read)
+        return await self._send(path, body, partial(read_answer, who=self.who))
 
-    def _read(self, body: bytes) -> Any:
-        answer = json.loads(body)
-        for choice in answer.get("choices", ()):
-            _check_finished(choice.get("finish_reason"), self.who)
-        return answer
+    def _completion(self, body: bytes) -> Completion:
+        return read_completion(body, self.who)
 
     async def _send(self, path: str, body: Json, read: Callable[[bytes], T]) -> T:
         """tenacity would add a fifth to the CPU time of every call."""
@@ -244,26 +211,29 @@ class Client:
         asked_s = error.retry_after_s if isinstance(error, RequestRefusedError) else 0
         return min(max(asked_s, 0.25 * 2.0**failures), 60)
 
-    async def _attempt(self, path: str, body: Json) -> bytes:
-        async def exchange() -> bytes:
-            async with self._session.post(self._endpoint.url + path, json=body) as response:
-                said = await response.read()
-            if response.status != 200:
-                message, after = (
-                    f"{self.who} answered HTTP {response.status}: {_reason(said.decode(errors='replace'))}",
-                    response.headers.get("Retry-After", ""),
-                )
-                raise RequestRefusedError(message, response.status, float(after) if after.isdecimal() else 0)
-            self._last_progress = time.monotonic()
-            return said
+    async def _exchange(self, path: str, body: Json) -> bytes:
+        async with self._session.post(self._endpoint.url + path, json=body) as response:
+            said = await response.read()
+        if response.status != 200:
+            raise refusal(response.status, response.headers, said, self.who)
+        self._last_progress = time.monotonic()
+        return said
 
-        pending = asyncio.ensure_future(exchange())
+    async def _attempt(self, path: str, body: Json) -> bytes:
+        pending = asyncio.ensure_future(self._exchange(path, body))
         try:
             while not (await asyncio.wait([pending], timeout=STALL_S / 5))[0]:
                 await self._check_progress()
+                self._tell_of_silence()
             return pending.result()
         finally:
             pending.cancel()
+
+    def _tell_of_silence(self) -> None:
+        now = time.monotonic()
+        if now - max(self._last_progress, self._told_s) > SILENCE_S:
+            self._told_s = now
+            progress.say(f"Waiting for {self.who}, which has been silent for {duration(now - self._last_progress)}.")
 
     async def _check_progress(self) -> None:
         """A long reply is no hang as long as the engine's token counters move."""
@@ -277,19 +247,3 @@ class Client:
                 self._tokens_seen, self._last_progress = tokens, time.monotonic()
         if time.monotonic() - self._last_progress > STALL_S:
             raise EngineHungError(f"The engine processed no token for {STALL_S:.0f} s.")
-
-
-def _check_finished(reason: object, who: str) -> None:
-    """An engine that is shutting down answers 200, with a reply that it gave up on."""
-    if re.search("abort|error|resource|timeout|cancel", str(reason)):
-        raise RequestRefusedError(f"{who} ended a request with the reason {str(reason)!r}.", 500)
-
-
-def _tokens(answer: Json) -> int:
-    return int((answer.get("usage") or {}).get("completion_tokens") or 0)
-
-
-def _reason(body: str) -> str:
-    with suppress(ValueError, KeyError, TypeError):
-        return str(json.loads(body)["error"]["message"])[:400]
-    return body[:400]

@@ -3,7 +3,7 @@
 import re
 import zlib
 
-from dropgate.engine.client import Completion
+from dropgate.engine.responses import Completion
 from dropgate.template.thinking import CLOSING, OPENING
 
 TAIL_CHARACTERS = 2000

@@ -17,7 +17,7 @@ from dropgate import paths
 from dropgate.config.files import suggest
 from dropgate.config.team_items import OwnItem
 from dropgate.errors import DropgateError, InputError, TransientError
-from dropgate.evaluation.own_task import harness_config, items_of
+from dropgate.evaluation.own_task import harness_config
 from dropgate.evaluation.suite import SuiteTask
 
 STOCK_TASKS = Path(str(distribution("lm_eval").locate_file("lm_eval/tasks")))
@@ -38,13 +38,13 @@ def import_harness() -> None:
 def load_tasks(
     spec: SuiteTask, include: Sequence[Path], metadata: Mapping[str, Any], *, chat: bool, items: Sequence[OwnItem] = ()
 ) -> list[Any]:
-    """The lm-eval tasks behind a task, group, tag or file, with their data fetched. `items`: the file's, if read."""
+    """The lm-eval tasks behind a task, group, tag or file, with their data fetched. `items`: the file's."""
     from lm_eval.tasks._factory import TaskFactory
     from lm_eval.tasks._index import TaskIndex
 
     import_harness()
     name = spec.name
-    config = harness_config(spec, items or items_of(spec, spec.file), chat=chat) if spec.file else None
+    config = harness_config(spec, items, chat=chat) if spec.file else None
     own = config and TaskIndex.entry_from_config(config)
     index = {name: own} if own else _index_for(name, include)
     if (index[name].cfg or {}).get("unsafe_code"):  # Before it is built: such tasks run code when they are imported.

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import Field
 
 from dropgate.errors import InputError
-from dropgate.evaluation.grading.matches import Question, mark, unread_shares
+from dropgate.evaluation.grading.matches import Demand, Question, mark, unread_shares
 from dropgate.evaluation.requests import Reply
 from dropgate.gate.task import Score
 from dropgate.values import Frozen
@@ -35,12 +35,13 @@ class ItemResult(Frozen):
     answers: tuple[str, ...] = ()
     """Where `target` stands for several."""
     json_schema: str = ""
+    demand: Demand = ""
     verdicts: tuple[str, ...] = ()
     """A judge's, with its reasons."""
 
     @property
     def question(self) -> Question:
-        return Question(self.prompt, self.answers or (self.target,) * bool(self.target), self.json_schema)
+        return Question(self.prompt, self.answers or (self.target,) * bool(self.target), self.json_schema, self.demand)
 
     def graded_again(self, match: str, question: Question) -> Score:
         texts = [reply.text for reply in self.replies.values()]

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
 from dropgate.engine.client import Client
-from dropgate.errors import InfrastructureError, RequestRefusedError
+from dropgate.errors import RequestRefusedError, TooLongError
 from dropgate.evaluation.requests import Reply, Request
 from dropgate.gate.drift import TOP
 
@@ -95,8 +95,5 @@ def _reply(scored: Scored) -> Reply:
     return Reply(logprob=total, greedy=all(likeliest for _, likeliest in scored))
 
 
-def too_long(tokens: int, context_tokens: int) -> InfrastructureError:
-    return InfrastructureError(
-        f"An item needs {tokens:,} tokens, and the context holds {context_tokens:,}.",
-        "Prompts are never cut: raise the slot's needs.context, or use fewer examples.",
-    )
+def too_long(tokens: int, context_tokens: int) -> TooLongError:
+    return TooLongError(f"it needs {tokens:,} tokens, and the context holds {context_tokens:,}.")

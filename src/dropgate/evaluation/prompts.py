@@ -4,18 +4,25 @@ from pathlib import Path
 
 from dropgate.config.conversations import Conversation, read_conversations
 from dropgate.config.files import read_text
-from dropgate.config.rows import MAX_DATA_BYTES, read_prompt_column
+from dropgate.config.item_columns import ANSWER_NAMES, Naming
+from dropgate.config.messages import text_of
+from dropgate.config.rows import MAX_DATA_BYTES
+from dropgate.config.team_items import read_team_items
 from dropgate.errors import InputError
 
 
 def read_prompts(path: Path | None) -> list[Conversation]:
-    """JSONL as for calibration, a CSV file's prompt column, or a text file's lines. With none, the built-in set."""
+    """JSONL as for calibration, a CSV file as for items, or a text file's lines. With none, the built-in set."""
     suffix = path.suffix.lower() if path else ""
-    if path and suffix in (".csv", ".tsv", ".txt"):
-        texts = (
-            read_text(path, limit_bytes=MAX_DATA_BYTES).split("\n") if suffix == ".txt" else read_prompt_column(path)
-        )
+    if path and suffix == ".txt":
+        texts = read_text(path, limit_bytes=MAX_DATA_BYTES).split("\n")
         conversations = [[{"role": "user", "content": text.strip()}] for text in texts if text.strip()]
+    elif path and suffix in (".csv", ".tsv"):
+        conversations = [
+            [{"role": turn["role"], "content": text_of(turn)} for turn in item.messages]
+            or [{"role": "user", "content": item.prompt}]
+            for item in read_team_items(path, Naming(ignore=ANSWER_NAMES), needs_answer=False).items
+        ]
     else:
         conversations = read_conversations(path)
     ends = [

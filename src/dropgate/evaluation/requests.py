@@ -46,3 +46,5 @@ class Reply(Frozen):
     tokens: int = 0
     logprob: float = 0.0
     greedy: bool = False
+    model: str = ""
+    """As a remote server named it."""

@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from dropgate import progress
-from dropgate.errors import EngineLostError, OverBudgetError, RequestRefusedError
+from dropgate.errors import EngineLostError, OverBudgetError, RequestError, RequestRefusedError, TooLongError
 from dropgate.evaluation.flight import Ask, Flight, replies_among
 from dropgate.evaluation.requests import Reply, Request
+from dropgate.evaluation.scoring import Item
 from dropgate.evaluation.store import Evidence
 from dropgate.evaluation.window import Window, reach
 from dropgate.evaluation.workload import Workload
@@ -20,6 +21,8 @@ from dropgate.gate.task import UNASKED, Score
 Enough = Callable[[], bool]
 """Whether to stop asking, though the gate is not settled."""
 Step = tuple[str, int]
+NOT_THE_ITEMS = (401, 403, 404, 429)
+"""Statuses that the key, the address or the rate is refused with."""
 
 
 class Tally:
@@ -73,6 +76,11 @@ class Tally:
         reply = self.replies.get(self._requests((name, index))[0].key)
         return reply.text if reply else ""
 
+    def item_of(self, request: Request) -> Item:
+        """Of one that has no reply yet."""
+        name, index = self._waiting[request.key][0]
+        return self.workload.tasks[name].items[index]
+
     def _requests(self, step: Step) -> list[Request]:
         return self.workload.tasks[step[0]].items[step[1]].requests
 
@@ -106,10 +114,21 @@ async def run(
     `until_s`, on the monotonic clock, is looked at only once another item counts, so a run that is resumed always
     gets further.
     """
+
+    async def naming_the_item(request: Request) -> Reply:
+        try:
+            return await ask(request)
+        except RequestError as error:
+            item, refused = tally.item_of(request), isinstance(error, RequestRefusedError) and error
+            if isinstance(error, TooLongError) or (refused and refused.is_about_length):
+                raise error.about(str(item), item.if_too_long) from error
+            its_own = item.origin and not (refused and refused.status in NOT_THE_ITEMS)
+            raise error.about(str(item), "If only that item fails, mend or remove it." if its_own else "") from error
+
     counted = tally.gate.items_counted
     remaining = len(tally.gate.order) - len(tally.scores)
     with evidence.writer() as writer, progress.bar("evaluating", remaining, "items") as advance:
-        flight = Flight(Window(tally.missing_at(), concurrency), ask, writer)
+        flight = Flight(Window(tally.missing_at(), concurrency), naming_the_item, writer)
         try:
             while not (tally.gate.settled or enough()):
                 if time.monotonic() > until_s and tally.gate.items_counted > counted:

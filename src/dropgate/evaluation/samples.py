@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dropgate.config.files import open_text, suggest
-from dropgate.config.rows import json_lines
+from dropgate.config.rows import Row, json_rows
 from dropgate.errors import InputError
 from dropgate.evaluation.items import ItemResult
 from dropgate.evaluation.metrics import LIKELIHOOD, LOWER_IS_BETTER, is_unparsed, value_and_weight
@@ -120,18 +120,18 @@ def _merged(members: Mapping[str, Side]) -> Side:
     return whole
 
 
-def _rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+def _rows(path: Path) -> Iterator[Row]:
     with open_text(path) as lines:
-        yield from json_lines(path, lines)
+        yield from json_rows(path, lines)
 
 
 def _read_file(path: Path, task: str, results: Results, metric: str | None, filter_name: str | None) -> Side:
     by_filter: dict[str, Side] = {}
     unusable: dict[str, str] = {}
     asked_for = metric
-    for line, row in _rows(path):
+    for place, row in _rows(path):
         if "doc_id" not in row:
-            raise InputError(f"{path}, line {line}: there is no doc_id, so this is not one of lm-eval's sample files.")
+            raise InputError(f"{path}, {place}: there is no doc_id, so this is not one of lm-eval's sample files.")
         if length := "" if asked_for else _length_of(row):
             metric, row = BY_LENGTH, row | {BY_LENGTH: row[length]}
         if metric is None or (metric not in row and not by_filter and not metric.isdigit()):
@@ -147,11 +147,11 @@ def _read_file(path: Path, task: str, results: Results, metric: str | None, filt
             higher = metric not in LOWER_IS_BETTER if declared is None else declared
             by_filter[name] = Side(metric, name, higher, relative=metric == LIKELIHOOD, asking=results.asking(task))
         if item in (side := by_filter[name]).scores:
-            raise InputError(f"{path}, line {line}: document {item} is there twice under one filter.")
+            raise InputError(f"{path}, {place}: document {item} is there twice under one filter.")
         if metric.isdigit() and row.get(metric, PLACEHOLDER) == PLACEHOLDER:
             continue
         if (pair := value_and_weight(metric, raw := row.get(metric))) is None or not math.isfinite(pair[0]):
-            unusable.setdefault(name, f"{path}, line {line}: {metric} is {raw!r}, which is not a score of that item.")
+            unusable.setdefault(name, f"{path}, {place}: {metric} is {raw!r}, which is not a score of that item.")
             continue
         empty = _is_empty(row.get("resps"))
         unparsed = is_unparsed(filtered := row.get("filtered_resps")) or _is_empty(filtered)

@@ -30,6 +30,18 @@ class Item:
     slices: Mapping[str, str] = field(default_factory=dict)
     beyond_document: tuple[object, ...] = ()
     """What a team's item has that lm-eval's document does not."""
+    origin: str = ""
+    """The file and line of a team's item."""
+
+    def __str__(self) -> str:
+        return f"Item {self.id} ({self.origin})" if self.origin else f"Item {self.id}"
+
+    @property
+    def if_too_long(self) -> str:
+        own = "shorten or remove that item, or lower its max_tokens"
+        return "Prompts are never cut: raise the slot's needs.context, or " + (
+            f"{own}." if self.origin else "lower num_fewshot or max_gen_toks in the task's config."
+        )
 
     @property
     def requests(self) -> list[Request]:
@@ -63,6 +75,8 @@ class Task:
     judge: Judge | None = None
     rivals: Sequence[str] = ()
     """Head to head, the baseline's reply to each item. With none, every item is a tie."""
+    read_as: str = ""
+    """How a team's file was read."""
 
     @property
     def needs(self) -> set[str]:

@@ -3,8 +3,9 @@
 from typing import Any
 
 from dropgate.engine.candidate import Candidate, Sampling
-from dropgate.engine.client import Client, Completion
+from dropgate.engine.client import Client
 from dropgate.engine.replies import is_degenerate, split_thinking
+from dropgate.engine.responses import Completion
 from dropgate.errors import RequestRefusedError
 from dropgate.evaluation.likelihood import Likelihoods, too_long
 from dropgate.evaluation.requests import Reply, Request
@@ -12,6 +13,8 @@ from dropgate.evaluation.requests import Reply, Request
 SERVER_STOP_STRINGS = 4
 """vLLM takes no more. All of them are applied here afterwards."""
 TASK_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+ADAPTED = ("max_tokens", "max_completion_tokens", "stop")
+"""Of an item's own fields, those that are sent with an allowance for thinking."""
 
 
 class Sender:
@@ -44,8 +47,9 @@ class Sender:
 
     async def _room_left(self, request: Request) -> int:
         if request.messages:
-            tools = request.options.get("tools")
-            ids = await self._client.tokenize_chat(request.messages, tools=tools, **_continuing(request))
+            tools, own = request.options.get("tools"), request.options.get("fields", {}).get("chat_template_kwargs")
+            options = {"tools": tools, "chat_template_kwargs": own, **_continuing(request)}
+            ids = await self._client.tokenize_chat(request.messages, **options)
         else:
             ids = await self._client.tokenize(request.text, special=True)
         return self._candidate.context_tokens - len(ids)
@@ -57,16 +61,19 @@ class RemoteSender:
     def __init__(self, client: Client, sampling: Sampling, context_tokens: int, prefix_id: int) -> None:
         self._client, self._sampling = client, sampling
         self._likelihoods = Likelihoods(client, context_tokens, prefix_id)
+        self.sampling = {"temperature": 0} | sampling.model_dump(exclude_unset=True, exclude={"thinking_tokens"})
+        """Only what is set is sent: a vendor may refuse the rest."""
 
     async def ask(self, request: Request) -> Reply:
         if request.kind != "generate_until":
             return await self._likelihoods.ask(request)
         stops, sampling = [stop for stop in request.options["until"] if stop], self._sampling
-        options = {name: value for name, value in sampling.for_request().items() if name in sampling.model_fields_set}
-        options = {"temperature": 0} | options | _task_options(request, sampling)
+        options, fields = self.sampling | _task_options(request, sampling), request.options.get("fields", {})
+        if "max_completion_tokens" in fields:  # Some vendors take only this name.
+            options["max_completion_tokens"] = options.pop("max_tokens")
         if "seed" in options:
             options["seed"] += request.repeat
-        if not (request.messages or sampling.reasons):  # Plain text would run on to its limit.
+        if ("stop" in fields or not request.messages) and not sampling.reasons:  # Plain text would run on.
             options["stop"] = stops[:SERVER_STOP_STRINGS] or None
         completion = await _send(self._client, request, options)
         thinking, said = split_thinking(completion)
@@ -77,12 +84,13 @@ class RemoteSender:
             and (sampling.reasons or not said)
         ):
             completion = completion.model_copy(update={"reasoning": said or "hidden", "text": ""})
-        return reply_from(completion, stops, reasons=True)
+        return reply_from(completion, stops, reasons=True).model_copy(update={"model": completion.model})
 
 
 def _task_options(request: Request, sampling: Sampling) -> dict[str, Any]:
     names = [*TASK_SAMPLING * bool(request.options["do_sample"]), *["tools"] * bool(request.options.get("tools"))]
     own = {name: request.options[name] for name in names if name in request.options}
+    own |= {name: value for name, value in request.options.get("fields", {}).items() if name not in ADAPTED}
     return own | {"max_tokens": request.options["max_gen_toks"] + sampling.thinking_tokens}
 
 

@@ -69,6 +69,7 @@ def item_results(tally: Tally, baseline: Mapping[str, Sequence[Score]] | None = 
             if item.question and item.question.answers != (item.target[:PROMPT_TAIL],)
             else (),
             json_schema=item.question.schema if item.question else "",
+            demand=item.question.demand if item.question else "",
             verdicts=tuple(reason for mark in marks for reason in mark.reasons),
         )
 

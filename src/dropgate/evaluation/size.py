@@ -23,6 +23,7 @@ class Size:
     """Of a prompt that cannot be split, with its reply."""
     longest_scored_tokens: int = 0
     """Of a text whose likelihood is asked for."""
+    longest: Request | None = None
 
 
 def token_counter(folder: Path) -> Callable[[str], int]:
@@ -47,10 +48,13 @@ def measure(requests: Sequence[Request], count: Callable[[str], int], template_t
 
     sample = requests[:: max(len(requests) // SAMPLED, 1)]
     longest = sorted(requests, key=lambda request: len(request.prompt))[-3:]
+    unsplit = [r for r in (*longest, max(requests, key=reply)) if r.kind != "loglikelihood_rolling"]
+    most = max(unsplit, key=lambda request: tokens(request) + reply(request), default=None)
     return Size(
         requests=len(requests),
         prompt_tokens=sum(map(tokens, sample)) * len(requests) // len(sample),
         reply_tokens=sum(map(reply, requests)),
-        longest_tokens=max((tokens(r) + reply(r) for r in longest if r.kind != "loglikelihood_rolling"), default=0),
+        longest_tokens=tokens(most) + reply(most) if most else 0,
+        longest=most,
         longest_scored_tokens=max((tokens(r) for r in longest if r.kind != "generate_until"), default=0),
     )

@@ -133,6 +133,10 @@ class Evidence:
 
         _once(delete)
 
+    def forget_replies(self, requests: Iterable[str]) -> None:
+        rows = [(self.key, request) for request in requests]
+        _once(lambda database: database.executemany("DELETE FROM replies WHERE evidence = ? AND request = ?", rows))
+
     def _read_note(self, name: str, parse: Callable[[str], T]) -> T | None:
         query = ("SELECT note FROM notes WHERE evidence = ? AND name = ?", (self.key, name))
         return _once(lambda database: next((parse(text) for (text,) in database.execute(*query)), None))

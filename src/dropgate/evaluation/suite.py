@@ -1,6 +1,5 @@
 """Suite files."""
 
-import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -10,7 +9,7 @@ from dropgate import paths
 from dropgate.config.files import Section, added_key, load_yaml, suggest
 from dropgate.config.site import Lower, NearFile, site_path
 from dropgate.config.units import Count, Points, Share
-from dropgate.engine.remote import checked_url
+from dropgate.engine.remote import checked_url, checked_variable
 from dropgate.errors import InputError
 
 Match = Literal["exact", "contains", "number", "math", "choice", "regex", "json", "judge"]
@@ -20,7 +19,7 @@ class JudgeChoice(Section):
     url: Annotated[str, AfterValidator(checked_url)]
     model: str
     rubric: Annotated[str, Field(min_length=1)]
-    key_variable: str | None = None
+    key_variable: Annotated[str, AfterValidator(checked_variable)] | None = None
     """The name of the variable that holds its key. With none, no key is sent."""
     head_to_head: bool = True
     """If false, items with no answer are marked by the rubric alone."""
@@ -28,20 +27,15 @@ class JudgeChoice(Section):
     concurrency: Count = 16
     body: dict[str, Any] = Field(default_factory=dict)
 
-    @field_validator("key_variable")
-    @classmethod
-    def _a_name(cls, name: str) -> str:
-        if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):
-            raise ValueError("give the name of a variable, such as JUDGE_API_KEY, and never the key")
-        return name
-
 
 class SuiteTask(Section):
     name: str
     """An lm-eval task, group or tag; or, with `file`, a name of the team's own."""
     when: Literal["always", "tools", "images"] = "always"
     file: NearFile | None = None
-    prompt: str | None = None
+    prompt: str | tuple[str, ...] | None = None
+    """The file's column, or several, which are joined in this order."""
+    ignore: tuple[str, ...] = added_key(())
     answer: str | None = None
     match: Annotated[Match, Lower] = "contains"
     """Given for one of lm-eval's tasks, it takes the place of that task's filter and metric."""
@@ -66,7 +60,7 @@ class SuiteTask(Section):
     def _one_margin(self) -> Self:
         if self.margin_points and self.margin_percent:
             raise ValueError("give margin_points or margin_percent, not both")
-        if self.file is None and (keys := self.model_fields_set & {"prompt", "answer", "max_tokens"}):
+        if self.file is None and (keys := self.model_fields_set & {"prompt", "answer", "ignore", "max_tokens"}):
             raise ValueError(f"{min(keys)} belongs to a task with a file; override lm-eval's tasks under config")
         if self.file is None and self.graded and (self.filter or self.metric):
             raise ValueError("give match, or lm-eval's filter and metric, not both")
@@ -76,10 +70,10 @@ class SuiteTask(Section):
             raise ValueError("json_schema needs match: json")
         return self
 
-    @field_validator("slices", mode="before")
+    @field_validator("slices", "ignore", mode="before")
     @classmethod
-    def _one_slice(cls, slices: Any) -> Any:
-        return [slices] if isinstance(slices, str) else slices
+    def _one_column(cls, names: Any) -> Any:
+        return [names] if isinstance(names, str) else names
 
     @property
     def graded(self) -> bool:

@@ -15,11 +15,12 @@ from dropgate.evaluation.grading.judge import Judge
 from dropgate.evaluation.grading.matches import EXTRACTING, VERSION, Question, answer_in_target, flaw_in
 from dropgate.evaluation.harness import harness_errors, load_tasks, refusal_of_unsafe
 from dropgate.evaluation.metrics import LIKELIHOOD, LOWER_IS_BETTER, is_unparsed, value_and_weight
-from dropgate.evaluation.own_task import items_of, question_of
+from dropgate.evaluation.own_task import demand_of, items_of, question_of
 from dropgate.evaluation.requests import Reply, Request
 from dropgate.evaluation.scoring import Item, Task, filtered_replies
 from dropgate.evaluation.size import Size, measure
 from dropgate.evaluation.suite import Suite, SuiteTask
+from dropgate.findings import Finding, note
 from dropgate.gate.task import DEFAULT_MARGIN_PERCENT, Rule, sized_margin_points
 
 CONVERSATION = "dropgate_messages"
@@ -52,6 +53,10 @@ class Workload:
             longest_scored_tokens=max((size.longest_scored_tokens for size in sizes), default=0),
         )
 
+    @property
+    def notes(self) -> list[Finding]:
+        return [note("items-read", task.read_as) for task in self.tasks.values() if task.read_as]
+
     def measured(self, count: Callable[[str], int], template_tokens: int) -> "Workload":
         def sized(task: Task) -> Task:
             return replace(
@@ -66,9 +71,6 @@ class Workload:
 
     def without(self, need: str) -> "Workload":
         return replace(self, tasks={name: task for name, task in self.tasks.items() if need not in task.needs})
-
-    def without_tools(self) -> "Workload":
-        return self.without("tools")
 
     def against(self, rivals: Mapping[str, Sequence[str]]) -> "Workload":
         """With the baseline's replies to the tasks that are judged head to head."""
@@ -96,7 +98,8 @@ def build_workload(
 
 
 def _build_task(suite: Suite, spec: SuiteTask, chat: bool, metadata: Mapping[str, Any]) -> Task:
-    own = items_of(spec, spec.file) if spec.file else []
+    file = items_of(spec, spec.file) if spec.file else None
+    own = file.items if file else ()
     harness_tasks = load_tasks(spec, suite.include, metadata, chat=chat, items=own)
     judge = Judge(spec.judge) if spec.judge else None
     with harness_errors(spec.name):
@@ -115,7 +118,8 @@ def _build_task(suite: Suite, spec: SuiteTask, chat: bool, metadata: Mapping[str
         raise InputError(f"{spec.name}: the floor {spec.floor:g} is not between 0 and 1.", f"Write {spec.floor:g}%.")
     margin = spec.margin_points or spec.margin_percent or (DEFAULT_MARGIN_PERCENT if relative else rule.margin)
     terms = {"margin": margin, "relative": relative, "floor": spec.floor, "blocking": spec.blocking}
-    return Task(rule.model_copy(update=terms), tuple(items), match=spec.match if spec.graded else "", judge=judge)
+    match, read_as = spec.match if spec.graded else "", file.summary if file else ""
+    return Task(rule.model_copy(update=terms), tuple(items), match=match, judge=judge, read_as=read_as)
 
 
 def _harness_rule(spec: SuiteTask, items: Sequence[Item]) -> Rule:
@@ -160,15 +164,20 @@ def _graded_rule(spec: SuiteTask, items: Sequence[Item], judge: Judge | None) ->
 
 
 def _own(spec: SuiteTask, item: Item, own: OwnItem, chat: bool) -> Item:
+    limit, stop = own.fields.get("max_completion_tokens") or own.fields.get("max_tokens"), own.fields.get("stop")
+    given = {"tools": own.tools, "fields": own.fields, "max_gen_toks": limit}
+    given["until"] = [stop] if isinstance(stop, str) else stop
+    options = {name: value for name, value in given.items() if value}
+
     def sent(request: Request) -> Request:
-        request = replace(request, options={**request.options, "tools": own.tools}) if own.tools else request
+        request = replace(request, options={**request.options, **options})
         return _conversing(request, own.messages, chat) if own.messages else request
 
-    beyond = (own.messages, own.tools, own.schema)
+    beyond = (own.messages, own.tools, own.schema, *filter(None, [own.fields]))
     if any(beyond):
         trials = tuple(tuple(tuple(map(sent, requests)) for requests in trial) for trial in item.trials)
         item = replace(item, trials=trials, beyond_document=beyond)
-    return replace(item, question=question_of(spec, own), slices=own.slices)
+    return replace(item, question=question_of(spec, own), slices=own.slices, origin=f"{spec.file}, {own.place}")
 
 
 def _stock(spec: SuiteTask, item: Item) -> Item:
@@ -184,7 +193,8 @@ def _stock(spec: SuiteTask, item: Item) -> Item:
     answers = tuple(
         answer_in_target(spec.match, str(each)) for each in (target if isinstance(target, list) else [target])
     )
-    question = Question(request.prompt, answers, json.dumps(spec.json_schema) if spec.json_schema else "")
+    schema = json.dumps(spec.json_schema) if spec.json_schema else ""
+    question = Question(request.prompt, answers, schema, demand_of(request.options.get("tools"), {}))
     if flaw := flaw_in(spec.match, question):
         raise InputError(f"{item.id}: {flaw}.")
     return replace(item, question=question)

@@ -3,6 +3,7 @@
 import json
 import shlex
 import time
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,20 +11,22 @@ from pathlib import Path
 from dropgate import cancelling, progress, stopping
 from dropgate.config.site import Site, Slot, site_path
 from dropgate.engine.candidate import Sampling
-from dropgate.engine.client import Client, Json
-from dropgate.engine.remote import Remote
+from dropgate.engine.client import Client
+from dropgate.engine.remote import Remote, usual_key_variable
+from dropgate.engine.responses import Json
 from dropgate.errors import CancelledError, DropgateError, InputError, RequestRefusedError
 from dropgate.evaluation import items, runner
+from dropgate.evaluation.requests import Reply, Request
 from dropgate.evaluation.runner import Tally
 from dropgate.evaluation.sender import RemoteSender
 from dropgate.evaluation.session import item_results, task_results
 from dropgate.evaluation.store import Evidence
 from dropgate.evaluation.suite import find_suite, load_suite
 from dropgate.evaluation.workload import Workload, build_workload
-from dropgate.findings import Finding, Verdict, block, hold, some, verdict_of, warn
+from dropgate.findings import Finding, Severity, Verdict, block, hold, some, verdict_of, warn
 from dropgate.gate.explain import explain_gate
 from dropgate.gate.suite import Gate
-from dropgate.outcome.parts import Course, Scores, StageTime
+from dropgate.outcome.parts import Course, Identity, Scores, StageTime
 from dropgate.outcome.run import Outcome
 from dropgate.pipeline.fitting import DEFAULT_CONTEXT_TOKENS
 from dropgate.pipeline.sampling import THINKING_TOKENS
@@ -32,7 +35,7 @@ from dropgate.registry.outbox import Envelope, deliver_abandoned
 from dropgate.registry.store import Registry
 from dropgate.values import fingerprint
 
-KEY_VARIABLE = "OPENAI_API_KEY"
+WITHOUT_KEY = "No key was sent. Put it in a variable, and pass --key-variable NAME."
 RESUME = "With --reuse it goes on from the replies so far."
 
 
@@ -47,6 +50,8 @@ class Order:
     thinking_tokens: int | None = None
     concurrency: int = 16
     reuse: bool = False
+    key_variable: str | None = None
+    timeout_s: float | None = None
 
 
 def evaluate(order: Order, site: Site) -> Outcome:
@@ -54,7 +59,10 @@ def evaluate(order: Order, site: Site) -> Outcome:
     slot_name = "none" if slotless else site.slot_name(order.slot)
     slot = Slot() if slotless else site.slots[slot_name]
     path = find_suite(order.suite) if order.suite else find_suite(slot.suite, site_path().parent)
-    remote = Remote(order.url, order.model, KEY_VARIABLE, order.body)
+    key_variable = order.key_variable or usual_key_variable(order.url)
+    remote = Remote(
+        order.url, order.model, key_variable, order.body, timeout_s=order.timeout_s, without_key=WITHOUT_KEY
+    )
     workload = build_workload(
         load_suite(path),
         chat=not order.base,
@@ -72,6 +80,7 @@ def evaluate(order: Order, site: Site) -> Outcome:
     ]
     words += [f"--slot={slot_name}"] * (not slotless) + ["--base"] * order.base
     words += [f"--thinking-tokens={order.thinking_tokens}"] * (order.thinking_tokens is not None)
+    words += [f"--key-variable={order.key_variable}"] * bool(order.key_variable)
     outcome = Outcome(
         kind="evaluation",
         model=order.model,
@@ -83,6 +92,7 @@ def evaluate(order: Order, site: Site) -> Outcome:
         command=shlex.join(words + [f"--body={json.dumps(order.body)}"] * bool(order.body)),
         barred="It scored a running server, whose weights are not known.",
         stage="evaluate",
+        findings=tuple(workload.notes),
         started_s=time.time(),
     )
     envelope, registry = Envelope.new(), Registry(site)
@@ -112,7 +122,6 @@ def evaluate(order: Order, site: Site) -> Outcome:
 
 
 def _sampling(order: Order, slot: Slot) -> Sampling:
-    """Only what is set is sent: a vendor may refuse the rest."""
     chosen = {"thinking_tokens": THINKING_TOKENS * slot.needs.reasoning} | slot.sampling.model_dump(exclude_none=True)
     asked = {} if order.thinking_tokens is None else {"thinking_tokens": order.thinking_tokens}
     return Sampling.model_validate(chosen | asked)
@@ -128,7 +137,7 @@ def _answered(
         reasons |= {
             n: "needs likelihoods, which this server does not give" for n in kinds if kinds[n] != "generate_until"
         }
-    findings = list(_left_out(workload, reasons))
+    findings = [*outcome.findings, *_left_out(workload, reasons)]
     workload = replace(workload, tasks={name: task for name, task in workload.tasks.items() if name not in reasons})
     if start and not start.is_bos and (rolling := [name for name in kinds if kinds[name] == "loglikelihood_rolling"]):
         message = f"The server names no BOS, so a line break stands before each text of {some(rolling)}."
@@ -136,13 +145,21 @@ def _answered(
     workload.vet_judges()
     # Nothing shows what stands behind an address, so its replies are used again only on a person's word.
     evidence = Evidence(f"endpoint-{fingerprint(order.url, order.model, order.body, sampling.model_dump())[:32]}")
-    if not order.reuse:
-        evidence.forget()
-    tally = Tally(workload, Gate(workload.rules, seed=workload.seed), evidence.replies())
+    tally = Tally(workload, Gate(workload.rules, seed=workload.seed), evidence.replies() if order.reuse else {})
+    outdated = [*tally.missing_at()]
     stored, began = len(tally.scores), time.monotonic()
     progress.stage_began("evaluate")
     sender = RemoteSender(remote, sampling, workload.context_tokens, start.token if start else 0)
-    remote.run(lambda _: runner.run(tally, sender.ask, evidence, order.concurrency))
+
+    async def ask(request: Request) -> Reply:
+        """Older replies to these items go once a new one has come, so that --reuse never mixes the two."""
+        reply = await sender.ask(request)
+        if outdated:
+            evidence.forget_replies(outdated)
+            outdated.clear()
+        return reply
+
+    remote.run(lambda _: runner.run(tally, ask, evidence, order.concurrency))
     items.write_items(folder / items.FILE_NAME, item_results(tally))
     summary = f"{len(tally.scores):,} items" + f" ({stored:,} from stored replies)" * bool(stored)
     timing = StageTime(name="evaluate", seconds=round(time.monotonic() - began, 2), summary=summary)
@@ -151,8 +168,26 @@ def _answered(
     findings += [
         f.model_copy(update=more_thinking) if f.code == "cut-while-reasoning" else f for f in explain_gate(tally.gate)
     ]
+    if changed := _model_changed(tally):  # No one model has earned these scores, so none has failed by them.
+        findings = [changed, *(f.model_copy(update={"severity": Severity.HOLD}) if f.ends_run else f for f in findings)]
+    sent = {
+        n: v
+        for n, v in remote.fields(sender.sampling).items()
+        if n in Sampling.model_fields and type(v) in (int, float)
+    }
     course = Course(stage="verdict", findings=tuple(findings), stages=(timing,))
-    return outcome.having(course, Scores(tasks=tuple(task_results(tally)))).concluded(verdict_of(findings))
+    outcome = outcome.having(course, Scores(tasks=tuple(task_results(tally))), Identity(sampling=sent))
+    return outcome.concluded(verdict_of(findings))
+
+
+def _model_changed(tally: Tally) -> Finding | None:
+    requests = (request for task in tally.workload.tasks.values() for item in task.items for request in item.requests)
+    names = Counter(filter(None, (tally.replies[request.key].model for request in requests)))
+    if len(names) < 2:
+        return None
+    counts = some((f"{name[:80]} ({count:,})" for name, count in names.most_common()), 5)
+    fix = "Name one model, or wait until the server has settled, and run it again without --reuse."
+    return hold("model-changed", f"The replies came from more than one model: {counts}.", fix)
 
 
 def _left_out(workload: Workload, reasons: dict[str, str]) -> Iterator[Finding]:
@@ -185,4 +220,4 @@ async def _start_of_text(client: Client) -> _Start | None:
 
 
 def _broken(outcome: Outcome, cause: Finding) -> Outcome:
-    return outcome.having(Course(findings=(cause,))).concluded(Verdict.ERROR)
+    return outcome.having(Course(findings=(cause, *outcome.findings))).concluded(Verdict.ERROR)

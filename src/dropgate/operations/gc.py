@@ -9,7 +9,7 @@ from typing import Literal
 from filelock import FileLock
 
 from dropgate import paths
-from dropgate.checkpoint import hub
+from dropgate.checkpoint.downloads import delete_download, own_downloads
 from dropgate.conversion.converter import measurements
 from dropgate.conversion.store import MANIFEST, Manifest, folder_of
 from dropgate.damage import read_stored
@@ -84,7 +84,7 @@ def _files_of(candidate: Candidate) -> Iterator[str | None]:
 
 
 def _on_this_host() -> Iterator[Holding]:
-    for repo, commit, size_bytes, used_s in hub.own_downloads():
+    for repo, commit, size_bytes, used_s in own_downloads():
         yield Holding(kind="download", name=f"{repo}@{commit[:7]}", id=commit, size_bytes=size_bytes, used_s=used_s)
     for folder in (path for path in paths.home("conversions").iterdir() if path.is_dir()):
         made = read_stored(folder / MANIFEST, Manifest)
@@ -119,7 +119,7 @@ def _free(registry: Registry, holding: Holding, keep: int) -> bool:
     if holding.kind == "published":
         return _unpublish(registry, holding.id, keep)
     if holding.kind == "download":
-        hub.delete_download(holding.id)
+        delete_download(holding.id)
     elif holding.kind == "measurement":
         (measurements() / holding.id).unlink(missing_ok=True)
     elif holding.kind == "copy":  # A fetch under way holds this lock, and has a folder named .NAME-something.

@@ -176,7 +176,7 @@ def stored_tally(workload: Workload, incumbent: Candidate, evidence: Evidence, r
     """On the tasks that the incumbent can take, with the replies that this host or MLflow has."""
     shared = workload.within(incumbent.context_tokens)
     if "--tool-call-parser" not in incumbent.flags:
-        shared = shared.without_tools()
+        shared = shared.without("tools")
     if "images" in shared.needs and evidence.note(TAKES_NO_IMAGES):
         shared = shared.without("images")
     tally = Tally(shared, Gate(shared.rules, seed=shared.seed), evidence.replies())

@@ -119,8 +119,7 @@ def place_candidate(
 
 def companions_of(candidate: Candidate) -> Companions:
     """The very files that were judged with it."""
-    pinned = {each.name: each.commit for each in candidate.companions}
-    found = read_companions(candidate.flags, pinned) if pinned else {}
+    found = read_companions(candidate.flags, candidate.pins) if candidate.companions else {}
     for each in candidate.companions:
         pull(found[each.name])
         if scan(found[each.name]).value != each.digest:

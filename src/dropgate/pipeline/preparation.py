@@ -1,5 +1,7 @@
 """The stages between fit and the card: the suite, the weights, and the candidate that they make."""
 
+from collections.abc import Sequence
+
 from dropgate.checkpoint import pull as pulling
 from dropgate.checkpoint import scan as scanning
 from dropgate.checkpoint.companions import Companions
@@ -8,7 +10,7 @@ from dropgate.engine.server import Launch
 from dropgate.errors import InputError
 from dropgate.evaluation.size import token_counter
 from dropgate.evaluation.workload import Workload, build_workload
-from dropgate.findings import hold, some
+from dropgate.findings import hold
 from dropgate.outcome.parts import Identity
 from dropgate.pipeline.fitting import DEFAULT_CONTEXT_TOKENS, Fitted
 from dropgate.pipeline.inspection import Inspection
@@ -53,11 +55,12 @@ def size_up(job: Job, inspection: Inspection, fitted: Fitted) -> Staged[Workload
             raise InputError(
                 f"The task {name} sends {need}.", f"Set the slot's needs.{need}, or give the task `when: {need}`."
             )
-    size, findings = workload.size, []
-    if too_long := sorted(workload.tasks.keys() - workload.within(served).tasks.keys()):
-        message = f"{some(too_long)} needs about {size.longest_tokens:,} tokens for an item; the context is {served:,}."
-        fix = "Prompts are never cut: raise the slot's needs.context, or lower num_fewshot or max_gen_toks."
-        findings.append(hold("suite-too-long", message, fix, halts=True))
+    size, findings = workload.size, workload.notes
+    for name in sorted(workload.tasks.keys() - workload.within(served).tasks.keys()):
+        task = workload.tasks[name]
+        item = next(item for item in task.items if task.size.longest in item.requests)
+        message = f"{item} needs about {task.size.longest_tokens:,} tokens with its reply; the context is {served:,}."
+        findings.append(hold("suite-too-long", message, item.if_too_long, halts=True))
     tokens = f"about {size.prompt_tokens:,} prompt tokens and at most {size.reply_tokens:,} in answers"
     summary = f"{job.suite_name}: {sum(rule.items for rule in workload.rules):,} items, {tokens}"
     return Staged(workload, summary, tuple(findings))
@@ -85,14 +88,15 @@ def scan(job: Job, inspection: Inspection, fitted: Fitted, workload: Workload) -
     return Staged(launch, scanned.summary, scanned.findings, () if fitted.recipe else (identity_of(launch),))
 
 
-def digested(companions: Companions) -> tuple[Companion, ...]:
-    found = []
+def digested(companions: Companions, judged: Sequence[Companion] = ()) -> tuple[Companion, ...]:
+    """Those that were `judged` before may be read from the hub's cache as folders, and keep their commits."""
+    found, commits = [], {each.name: each.commit for each in judged}
     for name, checkpoint in companions.items():
         pulling.pull(checkpoint)
         scanned = scanning.scan(checkpoint)
         if flaw := next((finding for finding in scanned.findings if finding.ends_run), None):
             raise InputError(f"{name}, which the flags name, is damaged. {flaw.message}")
-        found.append(Companion(name=name, commit=checkpoint.source.commit, digest=scanned.value))
+        found.append(Companion(name=name, commit=commits.get(name, checkpoint.source.commit), digest=scanned.value))
     return tuple(found)
 
 

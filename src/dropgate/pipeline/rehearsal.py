@@ -104,7 +104,7 @@ def fetch(rehearsal: Rehearsal, registry: Registry) -> Staged[Inspection]:
     old, version = rehearsal.old, rehearsal.version
     checkpoint = weights.own_copy(old) or weights.fetch(registry, version, old)
     flags = rehearsal.job.settings.flags
-    companions = read_companions(flags, {each.name: each.commit for each in old.companions})
+    companions = read_companions(flags, old.pins)
     inspection = replace(inspection_of(rehearsal.new, checkpoint), flags=flags, companions=companions)
     seen = Incumbent(incumbent_version=version.version, incumbent_id=version.candidate_id)
     parts = (Identity(commit=old.commit, digest=old.digest), seen)
@@ -119,7 +119,9 @@ def restack(rehearsal: Rehearsal, inspection: Inspection, fitted: Fitted, worklo
     was, now = (judged_as_served(inspection.checkpoint, flags) for flags in (rehearsal.old.flags, fitted.flags))
     sampling = Sampling.model_validate(rehearsal.old.sampling.model_dump() | dict(now.items() - was.items()))
     candidate = rehearsal.new.model_copy(update={"flags": fitted.flags.shaping(), "sampling": sampling})
-    candidate = candidate.of_files(candidate.checkpoint_digest, digested(inspection.companions))
+    candidate = candidate.of_files(
+        candidate.checkpoint_digest, digested(inspection.companions, rehearsal.old.companions)
+    )
     launch = launch_of(candidate, inspection.checkpoint, rehearsal.job.settings, workload, fitted.flags.placement())
     parts = (identity_of(launch), Incumbent(differences=differences(rehearsal.old, candidate)))
     losses = tuple(serves_less(rehearsal.old, candidate, rehearsal.job.settings.slot))

@@ -4,8 +4,9 @@ import asyncio
 import math
 import re
 
-from dropgate.engine.client import Client, Completion
+from dropgate.engine.client import Client
 from dropgate.engine.replies import is_degenerate, split_thinking
+from dropgate.engine.responses import Completion
 from dropgate.errors import RequestRefusedError
 from dropgate.findings import Finding, block, warn
 from dropgate.probes.subject import FIXED_TEXT, STILL_REASONING, Subject

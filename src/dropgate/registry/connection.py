@@ -20,6 +20,7 @@ from dropgate.errors import InputError, TransientError
 from dropgate.host_faults import database_advice, host_fault
 from dropgate.registry import presentation
 from dropgate.registry.location import has_own_server, is_embedded, tracking_uri
+from dropgate.registry.relocation import relocate
 
 EXPERIMENT = "dropgate"
 SANDBOX = "dropgate-sandbox"
@@ -40,6 +41,8 @@ class Connection:
         os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
         uri = tracking_uri()
         with FileLock(paths.home() / "mlflow.lock"):  # The first to open a new database creates its tables.
+            if is_embedded():
+                relocate(paths.home() / "mlflow.db")
             return mlflow.MlflowClient(uri, os.environ.get("MLFLOW_REGISTRY_URI") or uri)
 
     def experiment_named(self, name: str) -> str:

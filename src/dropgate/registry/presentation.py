@@ -139,8 +139,9 @@ def version_description(outcome: Outcome, candidate: Candidate) -> str:
 
 
 def serve_commands(outcome: Outcome, candidate: Candidate) -> str:
-    fetching = f"dropgate serve {outcome.slot} --print  # which fetches the weights"
-    own = serve_command(outcome, candidate, None) if candidate.on_hub else fetching
+    """A page would not keep a template as it is, and cannot name weights that have yet to be fetched."""
+    whole = candidate.on_hub and "--chat-template" not in candidate.flags
+    own = serve_command(outcome, candidate, None) if whole else f"dropgate serve {outcome.slot} --print"
     return "\n".join([shlex.join(["dropgate", "serve", outcome.slot]), "# or, with your own serving:", own])
 
 

@@ -53,6 +53,7 @@ def promote(
     if refused := refusal(registry.history.of(slot), candidate):
         return refused
     weights_run = weights.publish(registry, outcome, candidate)  # It may take long, so it is done outside the lock.
+    weights.check_obtainable(registry, candidate, weights_run, candidate.model)
     with promotion_lock(slot):
         if refused := refusal(history := registry.history.of(slot), candidate):
             return refused
@@ -93,6 +94,8 @@ def roll_back(registry: Registry, slot: str, reason: str, to: int | None = None)
         if version.weights_freed:
             message = f"`dropgate gc` has freed the weights of version {version.version}."
             raise InputError(message, f"Triage {version.model} again, or pass --to with a later version.")
+        what = f"version {version.version} ({version.model})"
+        weights.check_obtainable(registry, registry.models.candidate(version), version.weights_run, what)
         why = f"Rolled back: {reason}" if reason else "Rolled back"
         move = _move(registry, slot, history, version, why, registry.site.this_user(), rollback=True)
     registry.states.refresh(slot)

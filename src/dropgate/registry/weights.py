@@ -2,19 +2,19 @@
 
 import shutil
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock
 
 from dropgate import paths, progress
-from dropgate.checkpoint.metadata import Checkpoint, read_checkpoint, read_folder, resolve
+from dropgate.checkpoint.judged import in_folder, in_hub_cache
+from dropgate.checkpoint.metadata import ADAPTER, Checkpoint, read_checkpoint, resolve
 from dropgate.checkpoint.pull import pull
 from dropgate.checkpoint.scan import holding, scan
-from dropgate.checkpoint.source import Reference
+from dropgate.checkpoint.source import Reference, Source, parse_reference
 from dropgate.conversion.store import folder_of
 from dropgate.engine.candidate import Candidate
-from dropgate.errors import FilesChangedError, InfrastructureError, InputError, TransientError
+from dropgate.errors import DropgateError, InfrastructureError, InputError, TransientError
 from dropgate.outcome.run import Outcome
 from dropgate.registry.store import Registry
 from dropgate.registry.version import Version
@@ -49,6 +49,8 @@ def own_copy(candidate: Candidate) -> Checkpoint | None:
 def fetch(registry: Registry, version: Version, candidate: Candidate) -> Checkpoint:
     """Never the folder that it was judged in, which its owner may change."""
     if version.weights_run is None:
+        if cached := in_hub_cache(candidate.model, str(candidate.commit), candidate.checkpoint_digest):
+            return cached
         checkpoint = read_checkpoint(resolve(Reference(name=candidate.model, revision=candidate.commit)))
         pull(checkpoint)
         if scan(checkpoint).value != candidate.checkpoint_digest:
@@ -70,15 +72,39 @@ def fetch(registry: Registry, version: Version, candidate: Candidate) -> Checkpo
     )
 
 
+def check_obtainable(registry: Registry, candidate: Candidate, weights_run: str | None, what: str) -> None:
+    """Before the alias moves to it. Nothing large is fetched or read."""
+    try:
+        for name, commit in [(candidate.model, candidate.commit)] * candidate.on_hub + _on_hub(candidate):
+            if not in_hub_cache(name, str(commit), None, _any_weights):
+                _any_weights(resolve(Reference(name=name, revision=commit)))
+    except DropgateError as error:
+        kind = InputError if isinstance(error, InputError) else InfrastructureError
+        message = f"The weights of {what} are not in this host's cache, and the hub does not give them. {error.message}"
+        raise kind(message, "Run this on a host that has them, or triage the model as it is now.") from error
+    if weights_run and not _is_whole(registry, weights_run, candidate):
+        message = f"The weights of {what} are no longer whole in the artifacts of run {weights_run}."
+        raise InputError(message, f"Restore them, or triage {candidate.model} again.")
+
+
+def _on_hub(candidate: Candidate) -> list[tuple[str, str | None]]:
+    return [(parse_reference(each.name).name, each.commit) for each in candidate.companions if each.commit]
+
+
+def _any_weights(source: Source) -> Checkpoint:
+    return read_checkpoint(source, adapter=ADAPTER in source.files and "config.json" not in source.files)
+
+
+def _is_whole(registry: Registry, weights_run: str, candidate: Candidate) -> bool:
+    if folder := registry.runs.local_weights(weights_run):
+        return in_folder(folder, None) is not None
+    return bool(
+        registry.runs.weights_bytes(weights_run) or in_folder(paths.home("weights") / copy_name(candidate.digest), None)
+    )
+
+
 def verified(folder: Path, candidate: Candidate) -> Checkpoint | None:
-    with suppress(InputError, FilesChangedError):
-        if (
-            folder.is_dir()
-            and (checkpoint := read_folder(folder)).whole
-            and scan(checkpoint).value == candidate.checkpoint_digest
-        ):
-            return checkpoint
-    return None
+    return in_folder(folder, candidate.checkpoint_digest)
 
 
 def _origin(candidate: Candidate) -> Path:

@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 from dropgate import paths
 from dropgate.config.window import show_moment
 from dropgate.errors import InputError
+from dropgate.findings import Finding, warn
 from dropgate.registry.live import this_home
 from dropgate.registry.models import Models
 from dropgate.registry.version import Beat, Version
@@ -19,6 +20,7 @@ BEAT_S = 15
 SILENT_S = 60
 LAST_WORD_S = 5
 SERVING, RESTARTING, STOPPED = "serving", "restarting", "stopped"
+REFUSED = "refused: "
 LIVE = (SERVING, RESTARTING)
 
 
@@ -88,3 +90,15 @@ def with_true_states(version: Version, slot: str, this_host: str) -> Version:
         return f"silent since {show_moment(beat.at_s)}" if beat and time.time() - beat.at_s > SILENT_S else state
 
     return version.model_copy(update={"serving": {host: true(host, state) for host, state in version.serving.items()}})
+
+
+def not_served(version: Version, slot: str) -> list[Finding]:
+    return [
+        warn(
+            "not-served",
+            f"Version {version.version} of {slot} is not being served on {host}. {state.removeprefix(REFUSED)}",
+            f"Mend that, or move the slot to a version that can be served: dropgate rollback {slot} --to VERSION",
+        )
+        for host, state in version.serving.items()
+        if state.startswith(REFUSED)
+    ]

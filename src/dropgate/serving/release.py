@@ -5,6 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
+from pydantic import field_validator
+
+from dropgate import paths
 from dropgate.config.flags import Flags
 from dropgate.config.site import Policy
 from dropgate.engine.bench import Bench
@@ -42,6 +45,17 @@ class Release(Frozen):
     """What the fit in production rested on. The site's own flags come first."""
     imprint: ReferenceAnswers | None
     """The reference, under the name that `served.json` has for it."""
+
+    @field_validator("folder")
+    @classmethod
+    def _in_this_home(cls, folder: Path) -> Path:
+        """The home may have been moved or copied since. It keeps published weights in one of two places."""
+        tails = (
+            Path(*folder.parts[-count:])
+            for count, top in ((4, "artifacts"), (2, "weights"))
+            if folder.parts[-count:][:1] == (top,)
+        )
+        return next((here for tail in tails if (here := paths.home() / tail).is_dir()), folder)
 
 
 def prepare_release(registry: Registry, version: Version, settings: Settings) -> Release:

@@ -11,7 +11,7 @@ from dropgate.errors import DropgateError, InfrastructureError
 from dropgate.fleet.notifying import notify
 from dropgate.pipeline.settings import Settings
 from dropgate.registry.store import Registry
-from dropgate.serving.presence import RESTARTING, SERVING, Reporter, folder_of
+from dropgate.serving.presence import REFUSED, RESTARTING, SERVING, Reporter, folder_of
 from dropgate.serving.proxy import Proxy
 from dropgate.serving.release import Release, bring_up, prepare_release
 from dropgate.values import Frozen
@@ -80,19 +80,12 @@ class Service:
         progress.say(f"Booting version {release.version}, {release.candidate.model}.")
         self._proxy.drain()
         if problem := bring_up(release, self._settings, self._bench, probe=True):
-            self._reporter.report(release.version, f"refused: {problem}")
-            subject = f"Version {release.version} of {self._settings.slot_name} is not being served"
             if self._good is None:
+                self._reporter.report(release.version, REFUSED + problem)
+                subject = f"Version {release.version} of {self._settings.slot_name} is not being served"
                 raise InfrastructureError(f"{subject}. {problem}", f"The log is in {self._bench.folder}.")
             self._refused = (release.version, release.moved_s)
-            body = f"{problem} Version {self._good.version} is served instead; roll the slot back."
-            progress.say(f"{subject}. {body}")
-            notify(
-                self._settings.site.notify,
-                subject,
-                body,
-                {"slot": self._settings.slot_name, "refused": release.version},
-            )
+            self._tell_not_served(release.version, problem, "Roll the slot back.")
             return False
         if self._good and self._good.version != release.version:
             self._reporter.report(self._good.version, "replaced")
@@ -125,16 +118,34 @@ class Service:
             progress.say(f"The last good version cannot be noted down: {error.strerror}.")
 
     def _follow(self, poll_s: float) -> None:
-        seen = self._refused
+        seen, told, failures = self._refused, None, 0
         while True:
+            version = None
             try:
                 version = self._registry.models.held(self._settings.slot_name)
                 if (now := (version.version, version.moved_s)) != seen:
                     self._wanted, seen = prepare_release(self._registry, version, self._settings), now
-                self._trouble = None
+                self._trouble, told, failures = None, None, 0
             except Exception as error:  # Whatever it is, the version that is up stays up.
-                if self._trouble is None and self._good:
-                    progress.say(f"Cannot follow the alias for now: {error}")
                 self._trouble = error if isinstance(error, DropgateError) else InfrastructureError(repr(error))
+                failures, about = failures + 1, version.version if version else 0
+                # MLflow may be away for a moment. A version that cannot be had is told of at once.
+                is_up = self._good and self._good.version == about
+                if self._good and not is_up and about != told and (version or failures > 1):
+                    told = about
+                    self._tell_not_served(about, str(self._trouble), "It keeps trying.")
             self._looked.set()
             time.sleep(poll_s if self._trouble is None else 6 * poll_s)
+
+    def _tell_not_served(self, number: int, problem: str, advice: str) -> None:
+        """With no number, it is not known where the alias points."""
+        slot, host = self._settings.slot_name, self._settings.machine.name
+        instead = f"Version {self._good.version} is served instead. " if self._good else ""
+        subject = (
+            f"Version {number} of {slot} is not being served" if number else f"{host} cannot follow the alias of {slot}"
+        )
+        if number:
+            self._reporter.report(number, f"{REFUSED}{problem} {instead}".strip())
+        progress.say(f"{subject}. {problem} {instead}{advice}")
+        fields = {"slot": slot, "refused": number or None}
+        notify(self._settings.site.notify, subject, f"{problem} {instead}{advice}", fields)

@@ -43,6 +43,7 @@ class Judge:
     def __init__(self, choice: JudgeChoice) -> None:
         self.choice = choice
         self.name = f"The judge {choice.model} at {choice.url}"
+        self._model = ""
         self._evidence = Evidence(f"judge-{fingerprint(choice.url, choice.model, choice.body)[:32]}")
 
     @property
@@ -112,4 +113,8 @@ class Judge:
             )
         except InfrastructureError as error:
             raise InfrastructureError(f"The judge failed. {error.message}", error.fix) from error
+        self._model = self._model or completion.model
+        if completion.model not in ("", self._model):
+            message = f"{self.name} was {self._model} at first, and is now {completion.model}."
+            raise InfrastructureError(message, "Name one version of it, so that both sides are marked alike.")
         return answer_part(completion.text)

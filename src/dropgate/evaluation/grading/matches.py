@@ -4,19 +4,22 @@ import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import jsonschema
 import regex
 
-from dropgate.engine.client import Completion
 from dropgate.engine.replies import is_degenerate, split_thinking
+from dropgate.engine.responses import Completion
 from dropgate.errors import InputError
-from dropgate.evaluation.grading import choices, mathematics, numbers, structured, words
+from dropgate.evaluation.grading import choices, mathematics, mentions, numbers, structured, words
 from dropgate.evaluation.grading.statements import boxes
 
-VERSION = 2
+VERSION = 3
 """Raise it when any reply would be marked differently. Scores of two versions are not compared."""
 PATTERN_LIMIT_S = 10
+Demand = Literal["", "json", "tools"]
+"""What a request itself asks of the reply: JSON by its format, or a call where it offers tools."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,11 @@ class Question:
     answers: tuple[str, ...] = ()
     """Any of them is right."""
     schema: str = ""
+    demand: Demand = ""
+
+
+Match = Callable[[Question, str], bool | None]
+"""Of a reply: right, wrong, or None when it gives no answer."""
 
 
 def _number(answer: str, reply: str) -> bool | None:
@@ -36,9 +44,39 @@ def _number(answer: str, reply: str) -> bool | None:
     return None if said is None else said == wanted
 
 
-def _choice(answer: str, reply: str, prompt: str = "") -> bool | None:
-    letter = choices.chosen(reply, choices.options_in(prompt))
-    return None if letter is None else letter == _letter(answer)
+def _choice(question: Question, reply: str) -> bool | None:
+    letter = choices.chosen(reply, choices.options_in(question.prompt))
+    return None if letter is None else letter in map(_letter, question.answers)
+
+
+def _contains(question: Question, reply: str) -> bool:
+    """An answer that is one of the prompt's options may be given by its letter or by its text."""
+    options, answers = choices.options_in(question.prompt), question.answers
+    letters = {each for each in answers if re.fullmatch("[A-J]", each)}
+    letters |= {letter for letter, text in options.items() if len(options) > 1 and text in map(words.plain, answers)}
+    if letters and (letter := choices.chosen(reply, options)):
+        return letter in letters
+    if letters and letters <= options.keys():
+        given = [letter for letter, text in options.items() if mentions.gives([text], reply, question.prompt)]
+        # One option may be a part of another.
+        longest = [a for a in given if not any(a != b and options[a] in options[b] for b in given)]
+        return bool(longest) and {*longest} <= letters
+    if letters and not any(re.search(rf"\b{re.escape(each)}\b", reply) for each in answers):  # "a" is a word.
+        return False
+    return mentions.gives(answers, reply, question.prompt)
+
+
+def _json(question: Question, reply: str) -> bool | None:
+    """Where the request asks for JSON or a call, a reply without one is of no use to a client, whatever it says."""
+
+    def fits(answer: str, reply: str) -> bool | None:
+        needs_call = question.demand == "tools" and structured.describes_call(answer, question.schema)
+        return (
+            False if needs_call and not structured.calls_in(reply) else structured.fits(answer, reply, question.schema)
+        )
+
+    right = _any_of(fits)(Question("", question.answers or ("",)), reply)
+    return bool(right) if question.demand else right
 
 
 def _pattern(answer: str, reply: str) -> bool:
@@ -48,16 +86,23 @@ def _pattern(answer: str, reply: str) -> bool:
         raise InputError(f"The pattern {answer!r} takes over {PATTERN_LIMIT_S} s on a reply.", "Simplify it.") from None
 
 
-MATCHES: Mapping[str, Callable[[str, str], bool | None]] = {
-    "exact": words.is_exactly,
-    "contains": words.holds,
-    "regex": _pattern,
-    "number": _number,
-    "math": mathematics.is_equal,
+def _any_of(test: Callable[[str, str], bool | None]) -> Match:
+    def match(question: Question, reply: str) -> bool | None:
+        marks = [test(answer, reply) for answer in question.answers]
+        return None if set(marks) == {None} else any(marks)
+
+    return match
+
+
+MATCHES: Mapping[str, Match] = {
+    "exact": _any_of(words.is_exactly),
+    "contains": _contains,
+    "regex": _any_of(_pattern),
+    "number": _any_of(_number),
+    "math": _any_of(mathematics.is_equal),
     "choice": _choice,
-    "json": structured.fits,
+    "json": _json,
 }
-"""From an answer and a reply: right, wrong, or None when the reply gives no answer."""
 EXTRACTING = ("number", "math", "choice", "json")
 
 
@@ -67,14 +112,7 @@ def answer_part(reply: str) -> str:
 
 
 def mark(match: str, question: Question, reply: str) -> bool | None:
-    reply = answer_part(reply)
-    if match == "choice":
-        marks = [_choice(answer, reply, question.prompt) for answer in question.answers]
-    elif match == "json":
-        marks = [structured.fits(answer, reply, question.schema) for answer in question.answers or ("",)]
-    else:
-        marks = [MATCHES[match](answer, reply) for answer in question.answers]
-    return None if set(marks) == {None} else any(marks)
+    return MATCHES[match](question, answer_part(reply))
 
 
 def unread_shares(unparsed: Sequence[str], replies: int) -> tuple[float, float]:

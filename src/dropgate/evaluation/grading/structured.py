@@ -32,6 +32,15 @@ def fits(answer: str, reply: str, schema: str = "") -> bool | None:
         return False
 
 
+def describes_call(answer: str, schema: str) -> bool:
+    """By the answer's fields, or else the schema's. After a tool's result, the answer may be other JSON."""
+    if not answer:
+        return '"arguments"' in schema
+    wanted = json.loads(answer)
+    each = wanted if isinstance(wanted, list) else [wanted]
+    return bool(each) and all(isinstance(call, dict) and call and call.keys() <= {"name", "arguments"} for call in each)
+
+
 def validator(schema: str) -> Validator:
     """With an empty registry, it fetches nothing."""
     document = json.loads(schema)
@@ -44,7 +53,7 @@ def validator(schema: str) -> Validator:
 
 def _values_in(reply: str, kind: type) -> list[Any]:
     """The reply's tool calls, or the reply itself, or its code blocks, or else what stands in its prose."""
-    if calls := _calls(reply):
+    if calls := calls_in(reply):
         return [calls if len(calls) > 1 or kind is list else calls[0]]
     fences = re.findall(r"```\w*\n(.*?)```", reply, re.DOTALL)
     for texts in ([reply], [] if ADMISSION.search(reply.rpartition("```")[2]) else fences):
@@ -76,7 +85,7 @@ def _past_broken(reply: str, start: int) -> int:
     return len(reply)
 
 
-def _calls(reply: str) -> list[dict[str, Any]]:
+def calls_in(reply: str) -> list[dict[str, Any]]:
     """A stored reply has its calls one a line, with the arguments as text."""
     lines = [next(iter(_parsed(line)), None) for line in reply.split("\n")] if reply.startswith('{"name"') else [None]
     calls = [line for line in lines if isinstance(line, dict) and isinstance(line.get("arguments"), str)]

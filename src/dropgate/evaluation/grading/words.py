@@ -1,18 +1,23 @@
-"""Answers that are words: the reply is one, or holds one."""
+"""Answers that are words: how they are compared, and whether the reply is one."""
 
 import unicodedata
 from dataclasses import replace
-from functools import cache
 
 import regex
 
-from dropgate.evaluation.grading.statements import ADMISSION, boxes, cues, first_sentence, standing, without_markup
+from dropgate.evaluation.grading.statements import (
+    ADMISSION,
+    Statement,
+    boxes,
+    cues,
+    first_sentence,
+    standing,
+    without_markup,
+)
 
 ALIKE = str.maketrans(
     "\u2018\u2019\u02bc\u201c\u201d\u201e\u00ab\u00bb\u2010\u2011\u2013\u2212", "'" * 3 + '"' * 5 + "-" * 4
 )
-SPACED = r"[\w--[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}]]"
-"""A letter of a script whose words end at a space."""
 FENCED = regex.compile(r"\s*```(?:[\w+-]*\n)?(.*?)```\s*", regex.DOTALL)
 
 
@@ -36,8 +41,7 @@ def _unquoted(text: str) -> str:
 
 
 def is_exactly(answer: str, reply: str) -> bool:
-    lines = [replace(cue, value=_stated(str(cue.value))) for cue in cues(reply)]
-    stated = standing(reply, [each for each in (*boxes(reply), *lines) if each.value])
+    stated = standing(reply, stated_answers(reply))
     headline = regex.match(r"\s*(\*\*[^*\n]+\*\*)(?:\.?\r?\n| [-\u2013\u2014] )", reply)
     said = stated.value if stated else headline and headline[1]
     texts = [reply, *([said] if said and not ADMISSION.search(reply, stated.end if stated else 0) else [])]
@@ -46,37 +50,11 @@ def is_exactly(answer: str, reply: str) -> bool:
     return any(wanted in (plain(text), _unquoted(text), _unquoted(text.strip("*")), folded(text)) for text in texts)
 
 
+def stated_answers(reply: str) -> list[Statement[str]]:
+    lines = [replace(cue, value=_stated(str(cue.value))) for cue in cues(reply)]
+    return [each for each in (*boxes(reply), *lines) if each.value]
+
+
 def _stated(text: str) -> str:
     bold = regex.match(r"(\*\*[^*\n]+\*\*)(?! (?:or|and)\b)", text)
     return bold[1] if bold else "" if text.startswith(("\\boxed", "$\\boxed")) else first_sentence(text)[0]
-
-
-def holds(answer: str, reply: str) -> bool:
-    """As whole words, and a number as a whole number."""
-    ungrouped = regex.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", without_markup(reply))
-    for wanted, text in ((answer, reply), (answer, without_markup(reply)), (answer, ungrouped)):
-        wanted = folded(wanted)
-        before = rf"(?<!{SPACED}|\bnon-)" * _is_spaced(wanted[:1]) + r"(?<!\d[.,/]|(?<!\w)-)" * wanted[:1].isdigit()
-        after = rf"(?!{SPACED}|'t\b|\+\+|#)" * _is_spaced(wanted[-1:])
-        if regex.fullmatch(r"-?[\d,]*\.?\d+", wanted):  # A unit may follow, and zeros that change nothing.
-            after = "0*" * ("." in wanted) + r"(?!\d|[.,/]0*[1-9]|,000|(?:st|nd|rd|th)\b)"
-        if wanted and _between(before, wanted, after, folded(text)):
-            return True
-    return False
-
-
-def _between(before: str, wanted: str, after: str, text: str) -> bool:
-    """Only the edges are patterns, which are few: to compile one for each answer costs a millisecond."""
-    start = text.find(wanted)
-    while start >= 0 and not (_edge(before).match(text, start) and _edge(after).match(text, start + len(wanted))):
-        start = text.find(wanted, start + 1)
-    return start >= 0
-
-
-@cache
-def _edge(pattern: str) -> "regex.Pattern[str]":
-    return regex.compile(pattern, regex.V1)
-
-
-def _is_spaced(character: str) -> bool:
-    return _edge(SPACED).match(character) is not None
