@@ -5,7 +5,7 @@ from huggingface_hub import constants
 
 from dropgate import paths
 from dropgate.processes import NO_TELEMETRY
-from tests.support.hub import Hub
+from tests.support.hub import Hub, use_own_cache
 from tests.support.tiny import Tiny
 
 os.environ.update(NO_TELEMETRY, DROPGATE_PASS_ENV="FAKE_*,BOOT_*")  # The stand-in for vLLM reads these.
@@ -73,9 +73,8 @@ def hub(tmp_path, monkeypatch):
     """For this process, and for commands that it starts."""
     with Hub() as server:
         monkeypatch.setenv("HF_ENDPOINT", server.url)
-        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub-cache"))
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
+        use_own_cache(monkeypatch, tmp_path)
         template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         yield server
@@ -86,3 +85,4 @@ def hub(tmp_path, monkeypatch):
 def one_database(home, tmp_path_factory, monkeypatch):
     """Creating one takes seconds, so tests share it and each uses a slot of its own."""
     monkeypatch.setenv("DROPGATE_HOME", str(tmp_path_factory.getbasetemp() / "registry"))
+    use_own_cache(monkeypatch, tmp_path_factory.getbasetemp())

@@ -43,18 +43,18 @@ def test_a_vendor_is_scored_with_openais_fields_alone_and_its_key_is_kept_nowher
 
     suite = suite_of(tmp_path, sums(20), "smoke_likelihood", match="number", floor="40%")
     with endpoint(answer) as server:
-        first = evaluate(server.url, suite, env={"OPENAI_API_KEY": KEY})
+        first = evaluate(server.url, suite, env={"OPENAI_API_KEY": KEY, "OPENAI_BASE_URL": f"{server.url}/"})
         assert ({name for body in server.asked for name in body}, server.keys) == (
             {"model", "messages", "temperature", "max_tokens"},
             {f"Bearer {KEY}"},
         )
         server.answer = lambda body: (401, f"{KEY} is no key") if doubled(body) == 8 else "0"
-        broken = evaluate(server.url, suite, code=4, env={"OPENAI_API_KEY": KEY})
+        broken = evaluate(server.url, suite, "--key-variable=OUR_KEY", code=4, env={"OUR_KEY": KEY})
     (task,) = first["tasks"]
     assert (task["name"], task["score"], task["items_used"], task["unparsed"]) == ("ours", 0.5, 20, 10)
     assert [(each["value"], each["score"]) for each in task["slices"]] == [("de", 0), ("en", 1)]
     assert codes(first, "warn") == {"task-left-out"}
-    assert (broken["tasks"], "OPENAI_API_KEY" in broken["next_step"], KEY in json.dumps(broken)) == ([], True, False)
+    assert (broken["tasks"], "OUR_KEY" in broken["next_step"], KEY in json.dumps(broken)) == ([], True, False)
     assert not [path for path in home.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
     assert "running server" in run_json("promote", first["run_id"], code=2)["error"]
     assert Registry().models.slots() == []
@@ -116,6 +116,7 @@ def test_real_vllm_as_the_server_and_as_a_judge_too_weak_to_be_believed(tmp_path
     with Bench(tmp_path) as bench:
         assert bench.boot(launch) is None
         url, options = f"{bench.endpoint.url}/v1", {"model": "candidate", "env": {"OPENAI_API_KEY": bench.endpoint.key}}
+        options["env"]["OPENAI_BASE_URL"] = url
         suite = suite_of(tmp_path, [{"messages": turns, "answer": 4}], likelihood, chains, match="number")
         ours, scored, chained = evaluate(url, suite, **options)["tasks"]
         assert (ours["score"], scored["score"] > 1, chained["items_used"]) == (1, True, 3)

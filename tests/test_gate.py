@@ -72,7 +72,8 @@ UNREAD, BLANK = Score(0, unparsed=1, in_doubt=1), Score(0, unparsed=1)
     [
         ([UNREAD] * 100 + [RIGHT] * 900, [RIGHT] * 1000, "inconclusive"),
         ([UNREAD] * 1000, [RIGHT] * 1000, "inconclusive"),
-        ([RIGHT] * 1000, [UNREAD] * 21 + [RIGHT] * 979, "inconclusive"),
+        ([RIGHT] * 1000, [UNREAD] * 300 + [RIGHT] * 700, "pass"),
+        ([RIGHT] * 900 + [WRONG] * 100, [UNREAD] * 100 + [RIGHT] * 900, "inconclusive"),
         ([RIGHT] * 1000, [UNREAD] * 20 + [RIGHT] * 980, "pass"),
         ([UNREAD] * 100 + [RIGHT] * 900, [UNREAD] * 100 + [RIGHT] * 900, "pass"),
         ([UNREAD] * 100 + [WRONG] * 100 + [RIGHT] * 800, [RIGHT] * 1000, "fail"),
@@ -80,7 +81,7 @@ UNREAD, BLANK = Score(0, unparsed=1, in_doubt=1), Score(0, unparsed=1)
         ([BLANK] * 100 + [RIGHT] * 900, [RIGHT] * 1000, "fail"),
     ],
 )
-def test_sides_that_differ_in_unparsed_replies_are_inconclusive_unless_no_reading_could_save_it(
+def test_sides_that_differ_in_unparsed_replies_are_inconclusive_unless_no_reading_would_change_the_verdict(
     candidate, baseline, verdict
 ):
     rule = {"extracts": True, "floor": 0.5}

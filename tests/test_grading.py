@@ -2,6 +2,7 @@
 
 import json
 import lzma
+import re
 
 import pytest
 from hypothesis import given, settings
@@ -259,3 +260,106 @@ def test_every_gsm8k_solution_is_read_as_its_own_answer():
     assert [matches.answer_in_target("number", text) for text in solutions] == [
         text.rpartition("#### ")[2].replace(",", "") for text in solutions
     ]
+
+
+@pytest.mark.parametrize(
+    ("answer", "reply"),
+    [
+        ("5", "It is not 5. It is 11."),
+        ("5", "It isn\u2019t **5**; it's 11."),
+        ("5", "I don't think it is 5."),
+        ("5", "11, not 5."),
+        ("5", "It is 11 rather than 5."),
+        ("5", "5 is wrong. It is 11."),
+        ("5", "5 is not the answer."),
+        ("5", "Is it 5? No, it is 11."),
+        ("5", "5 + 6 = 11"),
+        ("5", "6 plus 5 is 11."),
+        ("5", "First I had 5. The answer is 11."),
+        ("5", "With 5 left over, we get \\boxed{11}."),
+        ("5", "It is 5. Wait, no, it is 11."),
+        ("5", "5... sorry, I meant 11."),
+        ("5", "It is 5. Actually, 11."),
+        ("5", "You might think 5, but it is 11."),
+        ("5", "The answer is 5. Let me check: 5 + 6 = 11. Final answer: 11"),
+        ("5", "It is 5 or 11."),
+        ("5", "It could be 3, 4, 5, 6 or 7."),
+        ("5", "Either 4 or 5."),
+        ("5", "Neither 4 nor 5."),
+        ("Sydney", "It is not Sydney but Canberra."),
+        ("Sydney", "Sydney is not the capital. Canberra is."),
+        ("Sydney", "Many people think it is Sydney, but it is Canberra."),
+        ("Sydney", "Sydney is larger. The answer is Canberra."),
+        ("Sydney", "Sydney. Actually, it's Canberra."),
+        ("Sydney", "Sydney or Canberra."),
+        ("Sydney", "It is either Canberra or Sydney."),
+        ("refund", "There is no refund."),
+        ("eligible", "You are not eligible."),
+        ("no", "Yes, there is no problem."),
+        ("yes", "Yes or no."),
+        ("A", "That is a hard one: B."),
+        ("A", "I have a feeling about it."),
+    ],
+)
+def test_an_answer_that_is_only_mentioned_is_not_contained(answer, reply):
+    assert mark("contains", Question("What is it?", (answer,)), reply) is False
+
+
+@pytest.mark.parametrize(
+    ("answer", "reply"),
+    [
+        ("11", "It is not 5. It is 11."),
+        ("5", "It is 5, not 11."),
+        ("5", "2 + 3 = 5"),
+        ("5", "5 = 2 + 3"),
+        ("5", "It is 11. Wait, no, it is 5."),
+        ("5", "It is 5. Let me check: 5 + 6 = 11, as given."),
+        ("5", "It is 5. Some say 11, but that is wrong."),
+        ("5", "If I am not mistaken, 5."),
+        ("5", "No, 5."),
+        ("5", "You need 5 or more."),
+        ("0.5", "It is 0.5 or 50%."),
+        ("1125", "The answer is $1,125.00."),
+        ("Oslo", "Not only Oslo has one."),
+        ("Oslo", "It is Oslo, but it is small."),
+        ("Oslo", "Oslo. I hope this answer is helpful."),
+        ("Oslo", "Oslo. Actually, it is also the largest city in the country."),
+        ("Oslo", "Oslo is not the oldest city, but it is the capital."),
+        ("Oslo", "The capital is Oslo, or Christiania as it was once called."),
+        ("Oslo", "The answer is simple: Oslo."),
+        ("billing", "billing. Sorry to hear of the trouble."),
+        ("billing", "Write to billing or call us."),
+        ("refundable", "It is refundable. Shipping is not refundable."),
+        ("not allowed", "That is not allowed."),
+        ("no", "No, that is not so."),
+        ("Marie Curie", "Marie\nCurie"),
+        ("C", "Vitamin C helps."),
+    ],
+)
+def test_one_that_is_given_is(answer, reply):
+    assert mark("contains", Question("What is it?", (answer,)), reply) is True
+
+
+def test_contains_reads_the_question_and_its_options():
+    assert mark("contains", Question("Which of Paris and Bonn is not in Germany?", ("Paris",)), "Paris is not.")
+    assert mark("contains", Question("Where?", ("Oslo", "Christiania")), "Oslo or Christiania.")
+    for answer in ("C", "Oslo"):
+        replies = ("C", "Oslo", "It lies in Oslo, I think.", "B", "It is Lisbon, a city far from Oslo.")
+        assert [marked("contains", answer, reply) for reply in replies] == [True, True, True, False, False]
+
+
+@pytest.mark.skipif(not (SHARED / "gsm8k").exists(), reason="../shared/gsm8k is absent")
+def test_contains_takes_the_result_of_gsm8ks_own_solutions():
+    rows = [json.loads(line) for line in (SHARED / "gsm8k/test.jsonl").read_text().splitlines()]
+    solved = [(row["question"], *re.sub("<<.*?>>", "", row["answer"]).split("\n#### ")) for row in rows]
+    right = [mark("contains", Question(asked, (answer.replace(",", ""),)), reply) for asked, reply, answer in solved]
+    assert sum(right) >= 0.99 * len(rows)
+
+
+def test_a_missing_call_or_format_is_wrong_and_not_unparsed():
+    call = '{"name": "ship", "arguments": {"id": "K-1"}}'
+    replies = (CALL, "I have shipped it.", f"<tool_call>{call}</tool_call>", call)
+    assert [mark("json", Question("", (call,), demand="tools"), each) for each in replies] == [True] + [False] * 3
+    for demand, without in (("tools", False), ("json", False), ("", None)):
+        question = Question("", ('{"kg": 2}',), demand=demand)
+        assert [mark("json", question, each) for each in ('So: {"kg": 2}', "Two kilos.")] == [True, without]

@@ -108,7 +108,13 @@ def test_a_window_is_never_over_and_never_more_than_a_day_away(hours, now_s):
 def test_items_come_back_from_any_spreadsheets_csv(tmp_path, items, delimiter, encoding):
     with (tmp_path / "items.csv").open("w", newline="", encoding=encoding) as file:
         csv.writer(file, delimiter=delimiter).writerows([("Our items",), ("Prompt", "ANSWER"), *items.items(), ()])
-    assert {item["prompt"]: item["answer"] for item in read_own_items(tmp_path / "items.csv")} == items
+    try:
+        assert {item["prompt"]: item["answer"] for item in read_own_items(tmp_path / "items.csv")} == items
+    except InputError as error:  # Such a cell cannot be told from rows between two stray quotes.
+        assert "look like rows" in error.message
+        assert any(
+            delimiter in text.partition("\n")[0] for pair in items.items() for text in pair if "\n" in text
+        ) or any("\n" in answer and delimiter in answer for answer in items.values())
 
 
 @seeded

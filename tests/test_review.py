@@ -23,6 +23,7 @@ from dropgate.registry.promotion import roll_back
 from dropgate.registry.store import Registry
 from tests.support.command import run_json, start, wait_for
 from tests.support.fleet import fetched
+from tests.support.hub import use_own_cache
 from tests.support.records import delivered, passed
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not installed")]
@@ -61,6 +62,7 @@ def ui(tmp_path_factory):
     home, port = tmp_path_factory.mktemp("review"), free_port()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DROPGATE_HOME", str(home))
+        use_own_cache(patch, home)
         patch.setattr("dropgate.registry.location.ui_address.__defaults__", (port,))
         for number, model in enumerate(("acme/first", "acme/second", "acme/third")):
             approve(

@@ -235,7 +235,7 @@ def test_a_fleet_that_makes_no_sense_is_refused(site, text, message):
 
 
 @pytest.mark.slow
-def test_a_bench_that_cannot_hold_the_incumbent_is_passed_over_unless_it_has_its_answers(on, tiny, tmp_path):
+def test_a_bench_that_cannot_hold_the_incumbent_is_passed_over_unless_it_has_its_answers(on, tiny, tmp_path, hub):
     def best(registry):
         with pytest.raises(ElsewhereError) as moved:
             route(inspected(tiny, settings := load_settings()), settings, registry)

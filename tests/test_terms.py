@@ -78,7 +78,7 @@ def test_but_with_nothing_else(terms, home):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("grader", "reply", "stands"),
-    [("", "It is 4.", True), ("", "It is 4.5.", False), ("contains-1", "It is 4.", False), ("contains-2", "4.5", True)],
+    [("", "It is 4.", True), ("", "It is 4.5.", False), ("contains-2", "It is 4.", False), ("contains-3", "4.5", True)],
 )
 def test_a_pass_by_an_older_grader_stands_only_if_todays_marks_are_the_same(
     terms, one_database, home, monkeypatch, tmp_path, grader, reply, stands

@@ -3,14 +3,15 @@
 import json
 import re
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 
 @contextmanager
 def endpoint(answer):
-    """`answer(body)` gives the text, a whole message, or a status with its words. It can be replaced meanwhile."""
+    """`answer(body)` gives the text, a whole message, a whole body as bytes, or a status with its words and headers. It
+    can be replaced meanwhile."""
     served = SimpleNamespace(answer=answer, asked=[], keys=set())
 
     class Handler(BaseHTTPRequestHandler):
@@ -24,8 +25,12 @@ def endpoint(answer):
             status, data = 200, {"choices": [{"message": message, "text": said, "finish_reason": message.get("ends")}]}
             if isinstance(said, tuple):
                 status, data = said[0], {"error": {"message": said[1]}}
-            self.send_response(status), self.end_headers()
-            self.wfile.write(json.dumps(data).encode())
+            with suppress(ConnectionError):
+                self.send_response(status)
+                for header in said[2:] if isinstance(said, tuple) else ():
+                    self.send_header(*header)
+                self.end_headers()
+                self.wfile.write(said if isinstance(said, bytes) else json.dumps(data).encode())
 
         def log_message(self, *_):
             pass

@@ -5,8 +5,10 @@ generation_config.json says otherwise:
 
     boot_seconds, boot_error   it starts late, or dies at its start; BOOT_SECONDS and BOOT_ERROR are the host's
     right                      it answers "It is 5." to "number N" from this N on
+    shows_variables            it logs its environment
     says                       its answer to all else; the variable VLLM_FAKE_SAYS is every model's to everything
     dies_at                    it exits at that N, if the file that FAKE_DEATH names is not there, and makes that file
+    dies_after                 it exits that many seconds after "number 0", under the same condition
     item_seconds               each such item takes this long
 
 The variable VLLM_FAKE_HARM=A:B makes a model whose `right` is A answer as if it were B, and so does FAKE_HARM, which no
@@ -17,6 +19,7 @@ import json
 import os
 import re
 import sys
+import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -77,13 +80,20 @@ class Engine:
         if not (item := re.search(r"number (\d+)", json.dumps(body.get("messages")))):
             return self.settings.get("says", REPLY)
         time.sleep(self.settings.get("item_seconds", 0))
-        if int(item[1]) == self.settings.get("dies_at") and not (mark := Path(os.environ["FAKE_DEATH"])).exists():
-            mark.touch()
-            print("RuntimeError: CUDA error: an illegal memory access was encountered", flush=True)
-            os._exit(1)
+        if int(item[1]) == self.settings.get("dies_at"):
+            _die_once()
+        if int(item[1]) == 0 and "dies_after" in self.settings:
+            threading.Timer(self.settings["dies_after"], _die_once).start()
         right = self.settings.get("right", 10**9)
         harmed, _, left = os.environ.get("VLLM_FAKE_HARM", os.environ.get("FAKE_HARM", "")).partition(":")
         return REPLY if int(item[1]) < (int(left) if harmed == str(right) else right) else "It is 5."
+
+
+def _die_once():
+    if not (mark := Path(os.environ["FAKE_DEATH"])).exists():
+        mark.touch()
+        print("RuntimeError: CUDA error: an illegal memory access was encountered", flush=True)
+        os._exit(1)
 
 
 def _joined(content):
@@ -97,6 +107,8 @@ def serve(folder, port, name):
         settings = json.loads((folder / "generation_config.json").read_text())
         engine = Engine(folder, settings)
     print("known good" if known_good else f"model {folder}", *sys.argv, flush=True)
+    if settings.get("shows_variables"):
+        print("variables", *os.environ.items(), flush=True)
     if "nvfp4" in (Path(folder) / "config.json").read_text():
         print("Using CpuNvFp4LinearKernel for NVFP4 GEMM", flush=True)
     if error := os.environ.get("BOOT_ERROR") or settings.get("boot_error"):

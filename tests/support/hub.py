@@ -10,11 +10,20 @@ from datetime import UTC, datetime, timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+from huggingface_hub import constants
+
 COMMIT = "c0ffee" + "0" * 34
+OWN_CACHE = "hub-cache"
 
 
 def _sha256(path):
     return hashlib.sha256(path.read_bytes() if path.stat().st_size < 2**28 else path.name.encode()).hexdigest()
+
+
+def use_own_cache(patch, folder):
+    """For this process, and for commands that it starts."""
+    patch.setenv("HF_HUB_CACHE", str(folder / OWN_CACHE))
+    patch.setattr(constants, "HF_HUB_CACHE", str(folder / OWN_CACHE))
 
 
 class Hub(ThreadingHTTPServer):

@@ -1,8 +1,12 @@
 """Outcomes made by hand, for what comes after a verdict."""
 
 import time
+from contextlib import suppress
+
+from huggingface_hub import constants
 
 from dropgate import Verdict
+from dropgate.checkpoint.hub import snapshot_folder
 from dropgate.config.flags import Flags
 from dropgate.config.item_columns import Naming
 from dropgate.config.team_items import read_team_items
@@ -12,6 +16,8 @@ from dropgate.gate.task import TaskResult
 from dropgate.outcome.run import Outcome
 from dropgate.registry.outbox import Envelope
 from dropgate.registry.store import Registry
+from tests.support.hub import OWN_CACHE
+from tests.support.tiny import Tiny
 
 
 def passed(slot, model, **changes):
@@ -27,6 +33,10 @@ def passed(slot, model, **changes):
 
 
 def delivered(outcome):
+    """In a test with a hub cache of its own, the candidate's weights are put there, so that it can be promoted."""
+    if (candidate := outcome.candidate) and candidate.on_hub and constants.HF_HUB_CACHE.endswith(OWN_CACHE):
+        with suppress(FileExistsError):
+            Tiny(snapshot_folder(candidate.model, candidate.commit))
     envelope = Envelope.new()
     envelope.keep(outcome)
     outcome = envelope.deliver(Registry())

@@ -10,8 +10,8 @@ from typing import Any
 from PIL import Image
 
 from dropgate.config.conversations import ROLES
-from dropgate.config.files import check_file, open_text, suggest
-from dropgate.config.rows import MAX_DATA_BYTES, decoded, read_table
+from dropgate.config.files import open_text, suggest
+from dropgate.config.rows import decoded, read_table
 from dropgate.errors import InputError
 from dropgate.values import MIB
 
@@ -67,8 +67,7 @@ def image_part(image: Image.Image) -> dict[str, Any]:
 
 
 def image_files(items: Path) -> Iterator[Path]:
-    """Those that a file of items names. What else is wrong with it is said when it is used."""
-    check_file(items, MAX_DATA_BYTES)
+    """Those that a file of items names. What is wrong with it is said when it is used."""
     with suppress(InputError, TypeError, KeyError, AttributeError):
         with open_text(items) as lines:
             has_images = any("image_url" in line for line in lines)

@@ -108,7 +108,7 @@ def _until_stopped(work: Coroutine[None, None, None]) -> None:
 
     def leave() -> None:
         progress.say(f"The workers did not stop within {STOP_LIMIT_S} s, and are ended.")
-        os._exit(128 + signal.SIGINT)
+        os._exit(0)
 
     def stop(*_: object) -> None:
         timer = threading.Timer(STOP_LIMIT_S, leave)

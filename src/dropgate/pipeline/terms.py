@@ -3,7 +3,9 @@
 import hashlib
 from pathlib import Path
 
+from dropgate.config.files import check_file
 from dropgate.config.messages import image_files
+from dropgate.config.rows import MAX_DATA_BYTES
 from dropgate.config.site import Site, Slot, site_path
 from dropgate.errors import InputError
 from dropgate.evaluation.suite import find_suite, load_suite
@@ -15,6 +17,8 @@ def terms_of(slot: Slot, site: Site) -> str:
     """Changes when a verdict for this slot could: with its needs, flags, policy, suite or the suite's own items."""
     path = find_suite(slot.suite, site_path().parent)
     own = [task.file for task in load_suite(path).tasks if task.file and task.file.exists()]
+    for file in own:
+        check_file(file, MAX_DATA_BYTES)
     files = [path, *own, *(image for file in own for image in image_files(file))]
     settings = slot.model_dump(exclude={"port", "load", "policy", "budget"}, exclude_defaults=True)
     policy = slot.policy.model_dump(exclude={"approval", "sweep_promotes", "drop_points"}, exclude_defaults=True)
