@@ -6,6 +6,7 @@ import platform
 import mlflow
 import pytest
 
+from dropgate.evaluation.grading.matches import VERSION
 from dropgate.evaluation.items import read_items
 from dropgate.evaluation.reference import ReferenceAnswers
 from dropgate.operations.activity import bring_up_to_date
@@ -29,6 +30,11 @@ def test_every_command_answers_as_the_release_did_and_no_engine_is_asked(release
     runs, then = unpack(release / "home.tar.xz", home), json.loads((release / "answers.json").read_text())
     # A corrected result: the release still showed a `serve` that had ended as serving.
     then["status --recent 50"]["json"]["slots"][0]["production"]["serving"] = {"bench": "stopped"}
+    # Another: what an earlier grader marked is judged again from its stored replies, so a waiting pass gets a new run.
+    for command in (each for each in then if each.startswith(("triage", "promote {waiting}"))):
+        for task in (*then[command]["json"]["tasks"], *then[command]["json"]["against_source"]):
+            if "grader" in task:
+                task["grader"], then[command]["json"]["run_id"] = f"contains-{VERSION}", "another"
     logs = set(home.rglob("*engine.log"))
     for command, was in then.items():
         now = answer(command, home, runs)
@@ -42,8 +48,9 @@ def test_every_command_answers_as_the_release_did_and_no_engine_is_asked(release
     assert "Answers that flipped" in (home / "report.html").read_text()
 
 
-def test_every_stored_document_is_read(release, home, monkeypatch):
-    runs = unpack(release / "home.tar.xz", home)
+def test_every_stored_document_is_read_in_a_home_that_was_moved(release, home, monkeypatch, tmp_path):
+    runs = unpack(release / "home.tar.xz", tmp_path / "elsewhere")
+    (tmp_path / "elsewhere").replace(home)
     monkeypatch.setenv("DROPGATE_HOST", AS_ITS_OWNER["DROPGATE_HOST"])
     registry, artifacts = Registry(), home / "artifacts"
     for path in artifacts.glob("*/artifacts/outcome.json"):
