@@ -45,7 +45,7 @@ format: install
 lock:
 	$(LOCK) pyproject.toml --all-extras -o $(PINS)/control.txt
 	grep -o '^uv==[^ ]*' $(PINS)/control.txt | $(LOCK) - -o $(PINS)/uv.txt
-	$(BIN)/python -m dropgate.engine.environment $(PINS)
+	$(BIN)/python -m dropgate.engine.install.environment $(PINS)
 	$(BIN)/python -m dropgate.conversion.converter $(PINS)
-	$(BIN)/python -m dropgate.engine.support
+	$(BIN)/python -m dropgate.engine.install.support
 	$(BIN)/python -m dropgate.fit.families > configs/model_defaults.json

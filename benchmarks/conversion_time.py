@@ -13,14 +13,15 @@ from pathlib import Path
 
 import numpy as np
 
-from dropgate import environments, paths
+from dropgate import paths
 from dropgate.checkpoint.metadata import Checkpoint, read_folder
 from dropgate.config.conversations import read_conversations
 from dropgate.conversion import store
 from dropgate.conversion.calibration import Calibration
 from dropgate.conversion.converter import CONVERTER, Order, pins
 from dropgate.conversion.recipe import load_recipe
-from dropgate.evaluation.trace import passages, screen_passages
+from dropgate.evaluation.drift.trace import passages, screen_passages
+from dropgate.runtime import environments
 from tests.support.converting import stored_bytes
 from tests.support.real import SMALL, copy_of
 

@@ -7,19 +7,19 @@ import sys
 import tempfile
 from pathlib import Path
 
-from dropgate.engine.bench import Bench
-from dropgate.engine.server import Launch
-from dropgate.evaluation.store import Evidence, evidence_key
-from dropgate.evaluation.trace import stored_trace, take_trace
+from dropgate.engine.server.bench import Bench
+from dropgate.engine.server.process import Launch
+from dropgate.evaluation.cache import ResponseCache, cache_key
+from dropgate.evaluation.drift.trace import stored_trace, take_trace
 from dropgate.gate.drift import Trace, measure_drift
-from dropgate.pipeline import converting, fitting
+from dropgate.pipeline.stages import converting, fitting
 from tests.support.real import SMALL, staged
 
 RECIPES = ("nvfp4", "nvfp4-mixed@0", "nvfp4-gptq", "nvfp4@10", "nvfp4-mixed@5", "nvfp4-mixed")
 
 
 def trace_of(launch: Launch, bench: Bench) -> Trace:
-    evidence = Evidence(evidence_key(launch.candidate, launch.machine))
+    evidence = ResponseCache(cache_key(launch.candidate, launch.machine))
     if trace := stored_trace(evidence):
         return trace
     if refusal := bench.boot(launch):

@@ -10,11 +10,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from dropgate.config.flags import Flags
-from dropgate.engine.bench import Bench
-from dropgate.evaluation.reference import by_part, replay
+from dropgate.engine.server.bench import Bench
+from dropgate.evaluation.drift.reference import by_part, replay
 from dropgate.gate.drift import judge_drift, weigh
 from dropgate.pipeline.settings import load_settings
-from dropgate.pipeline.trial import reference_of
+from dropgate.pipeline.stages.trial import reference_of
 from tests.support.real import SMALL, staged
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from dropgate.config.catalogue import Card, Catalogue
 from dropgate.config.flags import Flags
-from dropgate.engine.environment import release_of
+from dropgate.engine.install.environment import release_of
 from dropgate.fit.plan import Plan, make_plan
 from dropgate.fit.releases import Release
 from dropgate.fit.setup import Model, Setup

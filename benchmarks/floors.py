@@ -7,10 +7,10 @@ import os
 import tempfile
 from pathlib import Path
 
-from dropgate.engine.bench import Bench
-from dropgate.evaluation.runner import Tally
-from dropgate.evaluation.session import answer
-from dropgate.evaluation.store import Evidence
+from dropgate.engine.server.bench import Bench
+from dropgate.evaluation.cache import ResponseCache
+from dropgate.evaluation.results import answer
+from dropgate.evaluation.runner.loop import Tally
 from dropgate.gate.explain import show_score
 from dropgate.gate.suite import Gate
 from tests.support.real import SMALL, add_noise, copy_of, staged
@@ -21,7 +21,7 @@ def measure(label: str, model: object, scratch: Path) -> None:
     tally = Tally(workload, Gate(workload.rules), {})
     with Bench(scratch) as bench:
         bench.boot(launch)
-        answer(bench, launch, inspection.rendering, tally, Evidence(label))
+        answer(bench, launch, inspection.rendering, tally, ResponseCache(label))
     print(f"| {label} |", " | ".join(show_score(task, task.score) for task in tally.gate.results()), "|", flush=True)
 
 

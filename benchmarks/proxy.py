@@ -13,10 +13,10 @@ from pathlib import Path
 import aiohttp
 import psutil
 
-from dropgate.engine.bench import Bench
-from dropgate.engine.client import Endpoint
+from dropgate.engine.client.api import Endpoint
+from dropgate.engine.server.bench import Bench
+from dropgate.runtime.values import MIB
 from dropgate.serving.front import find_haproxy
-from dropgate.values import MIB
 from tests.support.proxied import listening
 from tests.support.real import SMALL, staged
 

@@ -18,15 +18,15 @@ from aiohttp import web
 
 from dropgate.config.flags import Flags
 from dropgate.engine.candidate import Candidate
-from dropgate.engine.client import Client, Endpoint
-from dropgate.engine.environment import Engine
-from dropgate.evaluation import runner
-from dropgate.evaluation.sender import Sender
-from dropgate.evaluation.store import Evidence
+from dropgate.engine.client.api import Client, Endpoint
+from dropgate.engine.install.environment import Engine
+from dropgate.evaluation.cache import ResponseCache
+from dropgate.evaluation.dataset.workload import build_workload
+from dropgate.evaluation.runner import loop
+from dropgate.evaluation.runner.sender import Sender
 from dropgate.evaluation.suite import Suite
-from dropgate.evaluation.workload import build_workload
 from dropgate.gate.suite import Gate
-from dropgate.processes import collect_rarely, free_port
+from dropgate.runtime.processes import collect_rarely, free_port
 
 ITEMS, IN_FLIGHT = 1000, 256
 CANDIDATE = Candidate(
@@ -99,9 +99,9 @@ def items_a_second(folder: Path, port: int, tokens: int, task: dict) -> float:
     )
     suite = Suite.model_validate({"include": [folder], "tasks": [{"name": "t"}]})
     workload = build_workload(suite, chat=True, context_tokens=4096)
-    tally, began = runner.Tally(workload, Gate(workload.rules), {}), time.process_time()
+    tally, began = loop.Tally(workload, Gate(workload.rules), {}), time.process_time()
     Client(Endpoint(f"http://127.0.0.1:{port}", "")).run(
-        lambda client: runner.run(tally, Sender(client, CANDIDATE, 0).ask, Evidence(folder.name), IN_FLIGHT)
+        lambda client: loop.run(tally, Sender(client, CANDIDATE, 0).ask, ResponseCache(folder.name), IN_FLIGHT)
     )
     return len(tally.scores) / (time.process_time() - began)
 

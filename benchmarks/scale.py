@@ -16,22 +16,22 @@ from pathlib import Path
 import numpy as np
 
 from dropgate.checkpoint.scan import scan
+from dropgate.evaluation.cache import ResponseCache
+from dropgate.evaluation.dataset.workload import build_workload
 from dropgate.evaluation.items import write_items
 from dropgate.evaluation.requests import Reply
-from dropgate.evaluation.runner import Tally
-from dropgate.evaluation.session import item_results
-from dropgate.evaluation.store import Evidence
+from dropgate.evaluation.results import item_results
+from dropgate.evaluation.runner.loop import Tally
 from dropgate.evaluation.suite import load_suite
-from dropgate.evaluation.workload import build_workload
 from dropgate.gate.suite import Gate
 from dropgate.gate.task import Score
-from dropgate.pipeline.fitting import fit
-from dropgate.pipeline.inspection import inspect, resolve
-from dropgate.pipeline.job import plan_job
-from dropgate.processes import collect_rarely
-from dropgate.registry.presentation import state_tags
-from dropgate.registry.standing import ENDED
+from dropgate.outcome.standing import ENDED
+from dropgate.pipeline.request import plan_job
+from dropgate.pipeline.stages.fitting import fit
+from dropgate.pipeline.stages.inspection import inspect, resolve
+from dropgate.registry.runs.presentation import state_tags
 from dropgate.registry.store import Registry
+from dropgate.runtime.processes import collect_rarely
 from tests.support.records import delivered, passed
 from tests.support.tiny import tiny_moe, write_hollow
 
@@ -47,7 +47,7 @@ def items(folder: Path, count: int) -> Work:
         workload = build_workload(load_suite(folder / "suite.yaml"), chat=True, context_tokens=4096)
         baseline = {"own": [Score(float(n % 50 == 0)) for n in range(count)]}
         tally = Tally(workload, Gate(workload.rules, baseline, stop_on="fail"), {})
-        with Evidence("scale").writer() as writer:
+        with ResponseCache("scale").writer() as writer:
             for request in list(tally.missing()):
                 reply = Reply(text=str(int(request.prompt.split()[-1][:-1]) + 1))
                 writer.keep([(request.key, reply)])

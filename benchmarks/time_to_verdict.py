@@ -18,9 +18,9 @@ import numpy as np
 
 from dropgate.checkpoint.metadata import read_folder
 from dropgate.checkpoint.scan import scan
-from dropgate.engine.bench import Bench
-from dropgate.engine.client import SERVED_NAME
-from dropgate.engine.server import Launch
+from dropgate.engine.client.api import SERVED_NAME
+from dropgate.engine.server.bench import Bench
+from dropgate.engine.server.process import Launch
 from tests.support.command import ROOT, run
 from tests.support.real import SMALL, add_noise, copy_of, staged
 

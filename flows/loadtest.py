@@ -6,14 +6,14 @@ from pathlib import Path
 from prefect import flow
 
 from dropgate.config.units import seconds_of
-from dropgate.engine.bench import Bench
-from dropgate.engine.lease import check_window
+from dropgate.engine.server.bench import Bench
+from dropgate.engine.server.lease import check_window
 from dropgate.errors import InfrastructureError
-from dropgate.fleet.dispatch import movable
-from dropgate.fleet.liveness import worker_tags
 from dropgate.loadtest.benchmark import check_host, drive, find_target
 from dropgate.loadtest.figures import LoadTest
 from dropgate.loadtest.report import publish
+from dropgate.orchestration.dispatch import movable
+from dropgate.orchestration.liveness import worker_tags
 from dropgate.pipeline.settings import load_settings
 from dropgate.registry.live import in_sight_meanwhile
 from dropgate.registry.store import Registry

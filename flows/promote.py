@@ -3,7 +3,7 @@
 from prefect import flow
 
 from dropgate.config.site import load_site
-from dropgate.fleet.dispatch import movable
+from dropgate.orchestration.dispatch import movable
 from dropgate.outcome.run import Outcome
 from dropgate.pipeline.approval import approvable, approve, on_current_terms, triage_again
 from dropgate.registry.store import Registry

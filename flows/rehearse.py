@@ -2,16 +2,16 @@
 
 from prefect import flow
 
-from dropgate.fleet.dispatch import movable
+from dropgate.orchestration.dispatch import movable
 from dropgate.outcome.run import Outcome
-from dropgate.pipeline import soaking
-from dropgate.pipeline.converting import SourceResults
-from dropgate.pipeline.fitting import dry_boot, fit
-from dropgate.pipeline.preparation import prepare
-from dropgate.pipeline.rehearsal import before, drift, fetch, plan_rehearsal, restack
-from dropgate.pipeline.routing import route
+from dropgate.pipeline.rehearsal import soaking
+from dropgate.pipeline.rehearsal.stages import before, drift, fetch, plan_rehearsal, restack
 from dropgate.pipeline.run import Run
-from dropgate.pipeline.trial import boot, evaluate, forget_rehearsal, probe, record
+from dropgate.pipeline.stages.converting import SourceResults
+from dropgate.pipeline.stages.fitting import dry_boot, fit
+from dropgate.pipeline.stages.preparation import prepare
+from dropgate.pipeline.stages.routing import route
+from dropgate.pipeline.stages.trial import boot, evaluate, forget_rehearsal, probe, record
 
 
 @flow(name="rehearse", flow_run_name="rehearse {slot}", persist_result=False)

@@ -4,17 +4,16 @@ from typing import Any
 
 from prefect import flow
 
-from dropgate import cancelling, progress
 from dropgate.config.site import load_site
 from dropgate.errors import DropgateError
-from dropgate.fleet.dispatch import movable
-from dropgate.fleet.liveness import worker_tags
-from dropgate.fleet.orchestrator import load_flow
+from dropgate.orchestration.dispatch import movable
+from dropgate.orchestration.liveness import worker_tags
+from dropgate.orchestration.orchestrator import load_flow
 from dropgate.outcome.run import Outcome, UnjudgedError
 from dropgate.outcome.sweep import Result, SweepOutcome, Variant
-from dropgate.pipeline.search import default_recipes, search_hours, searched
-from dropgate.pipeline.sweep_report import publish
-from dropgate.pipeline.sweeping import (
+from dropgate.pipeline.sweep.report import publish
+from dropgate.pipeline.sweep.search import default_recipes, search_hours, searched
+from dropgate.pipeline.sweep.variants import (
     earlier_result,
     plan_variants,
     recommend,
@@ -22,6 +21,7 @@ from dropgate.pipeline.sweeping import (
 )
 from dropgate.registry.live import in_sight
 from dropgate.registry.store import Registry
+from dropgate.runtime import cancellation, progress
 
 
 @flow(name="sweep", persist_result=False)
@@ -65,7 +65,7 @@ def _try(variant: Variant, parent: str, *, promote: bool = False, **options: obj
         outcome = load_flow("triage")(variant.model, variant.slot, promote=promote, here=True, **options)
     except DropgateError as error:
         outcome = error.outcome if isinstance(error, UnjudgedError) else error
-    cancelling.check()  # Of the whole sweep.
+    cancellation.check_cancelled()  # Of the whole sweep.
     # Anything else is bad input, or was put off to the host's next window.
     return Result.of(variant, outcome if isinstance(outcome, Outcome) else str(outcome))
 

@@ -4,24 +4,24 @@ from dataclasses import replace
 
 from prefect import flow
 
-from dropgate.engine.server import Launch
+from dropgate.engine.server.process import Launch
 from dropgate.errors import InfrastructureError
-from dropgate.evaluation.trace import stored_trace
-from dropgate.evaluation.workload import Workload
-from dropgate.fleet.dispatch import movable
+from dropgate.evaluation.dataset.workload import Workload
+from dropgate.evaluation.drift.trace import stored_trace
+from dropgate.orchestration.dispatch import movable
 from dropgate.outcome.run import Outcome
-from dropgate.pipeline.baseline import Baseline, baseline, on_slots_engine
-from dropgate.pipeline.converting import SourceResults, convert, reference
-from dropgate.pipeline.fitting import dry_boot, fit
-from dropgate.pipeline.inspection import Inspection, inspect, resolve
-from dropgate.pipeline.job import Approval, Job, plan_job
-from dropgate.pipeline.plausibility import Until
-from dropgate.pipeline.preparation import prepare, pull, scan
-from dropgate.pipeline.routing import route
+from dropgate.pipeline.request import Approval, Job, plan_job
 from dropgate.pipeline.run import Run
-from dropgate.pipeline.screening import screen
-from dropgate.pipeline.trial import boot, drift, evaluate, probe, record, resume
-from dropgate.pipeline.turns import no_items, until_decided, until_vouched
+from dropgate.pipeline.stages.baseline import Baseline, baseline, on_slots_engine
+from dropgate.pipeline.stages.converting import SourceResults, convert, reference
+from dropgate.pipeline.stages.fitting import dry_boot, fit
+from dropgate.pipeline.stages.inspection import Inspection, inspect, resolve
+from dropgate.pipeline.stages.plausibility import Until
+from dropgate.pipeline.stages.preparation import prepare, pull, scan
+from dropgate.pipeline.stages.routing import route
+from dropgate.pipeline.stages.trial import boot, drift, evaluate, probe, record, resume
+from dropgate.pipeline.stages.turns import no_items, until_decided, until_vouched
+from dropgate.pipeline.sweep.screening import screen
 
 MOST_ROUNDS = 5
 

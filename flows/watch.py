@@ -9,11 +9,11 @@ from prefect import flow
 from dropgate import paths
 from dropgate.config.site import Site, load_site
 from dropgate.errors import InputError
-from dropgate.fleet.deployments import find_deployment
-from dropgate.fleet.dispatch import is_over, movable, submit
-from dropgate.fleet.liveness import was_withdrawn
-from dropgate.fleet.orchestrator import load_flow
-from dropgate.operations.watch import MOST_TRIES, WatchOutcome, poll
+from dropgate.fleet.watch import MOST_TRIES, WatchOutcome, poll
+from dropgate.orchestration.deployments import find_deployment
+from dropgate.orchestration.dispatch import is_over, movable, submit
+from dropgate.orchestration.liveness import was_withdrawn
+from dropgate.orchestration.orchestrator import load_flow
 from dropgate.outcome.run import UnjudgedError
 from dropgate.registry.store import Registry
 

@@ -4,7 +4,7 @@ import pytest
 from huggingface_hub import constants
 
 from dropgate import paths
-from dropgate.processes import NO_TELEMETRY
+from dropgate.runtime.processes import NO_TELEMETRY
 from tests.support.hub import Hub, use_own_cache
 from tests.support.tiny import Tiny
 

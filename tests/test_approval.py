@@ -9,9 +9,9 @@ import pytest
 from dropgate.gate.explain import explain_gate
 from dropgate.gate.suite import Gate
 from dropgate.gate.task import Rule, Score
-from dropgate.pipeline import trial
-from dropgate.registry.presentation import serve_command
-from dropgate.registry.report import render
+from dropgate.pipeline.stages import trial
+from dropgate.registry.runs.presentation import serve_command
+from dropgate.reports.report import render
 from tests.support.command import codes, wait_for
 from tests.support.scripted import on_fake_engine
 from tests.support.tiny import Tiny

@@ -7,10 +7,10 @@ import re
 import psutil
 import pytest
 
-from dropgate.engine.bench import Bench
 from dropgate.engine.candidate import NEUTRAL_SAMPLING
-from dropgate.evaluation.sender import Sender
-from dropgate.pipeline.sampling import served_sampling
+from dropgate.engine.server.bench import Bench
+from dropgate.evaluation.runner.sender import Sender
+from dropgate.pipeline.stages.sampling import served_sampling
 from tests.support.command import wait_for
 from tests.support.real import staged
 from tests.support.scripted import scripted_model, scripted_slot

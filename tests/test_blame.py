@@ -8,12 +8,12 @@ import pytest
 
 from dropgate import InfrastructureError, InputError
 from dropgate.config.flags import Flags
-from dropgate.engine.bench import Bench
 from dropgate.engine.candidate import Candidate, Conversion
-from dropgate.engine.server import Launch
+from dropgate.engine.server.bench import Bench
+from dropgate.engine.server.process import Launch
 from dropgate.findings import block
-from dropgate.pipeline.placement import blame_for_card
 from dropgate.pipeline.settings import load_settings
+from dropgate.pipeline.stages.placement import blame_for_card
 from tests.support.command import codes, run_json
 from tests.support.nvml import fake_cards
 from tests.support.scripted import on_fake_engine, scripted_slot

@@ -9,7 +9,7 @@ from dropgate.checkpoint.headers import Tensor
 from dropgate.config.site import CalibrationChoice
 from dropgate.conversion.calibration import FALLBACK, load_calibration
 from dropgate.conversion.recipe import is_ignored, load_recipe
-from dropgate.evaluation.trace import passages, screen_passages
+from dropgate.evaluation.drift.trace import passages, screen_passages
 from dropgate.gate.drift import Trace, measure_drift
 
 QUESTION = "Janet has sixteen eggs and sells all but three of them at the market"

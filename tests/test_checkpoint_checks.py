@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from dropgate.checkpoint import stream
 from dropgate.checkpoint.headers import read_shard
 from dropgate.checkpoint.scan import scan
-from dropgate.engine.support import shipped_support
+from dropgate.engine.install.support import shipped_support
 from tests.support.checking import checked, inspected, serious
 from tests.support.command import codes
 from tests.support.tiny import tiny_moe, write_hollow

@@ -11,15 +11,15 @@ import pytest
 from dropgate.config.site import EngineChoice
 from dropgate.engine.arithmetic import flags_to_match
 from dropgate.engine.candidate import Candidate
-from dropgate.engine.environment import choose_engine, ensure_environment
-from dropgate.engine.server import arguments
+from dropgate.engine.install.environment import choose_engine, ensure_environment
+from dropgate.engine.server.process import arguments
 from dropgate.evaluation.size import Size
-from dropgate.pipeline.fitting import fit
-from dropgate.pipeline.inspection import inspect, resolve
-from dropgate.pipeline.job import plan_job
-from dropgate.pipeline.placement import launch_of
-from dropgate.processes import child_environment
-from dropgate.registry.presentation import serve_command
+from dropgate.pipeline.request import plan_job
+from dropgate.pipeline.stages.fitting import fit
+from dropgate.pipeline.stages.inspection import inspect, resolve
+from dropgate.pipeline.stages.placement import launch_of
+from dropgate.registry.runs.presentation import serve_command
+from dropgate.runtime.processes import child_environment
 from tests.support.command import ROOT
 from tests.support.nvml import fake_cards
 from tests.support.records import passed

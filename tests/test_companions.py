@@ -9,9 +9,9 @@ from safetensors.numpy import save_file
 from dropgate import InputError
 from dropgate.checkpoint.companions import at_folders, companions_named, read_companions
 from dropgate.config.flags import Flags
-from dropgate.engine.bench import Bench
-from dropgate.pipeline.placement import launch_of
+from dropgate.engine.server.bench import Bench
 from dropgate.pipeline.settings import load_settings
+from dropgate.pipeline.stages.placement import launch_of
 from tests.support.real import staged
 from tests.support.scripted import scripted_model, scripted_slot
 from tests.support.tiny import Tiny

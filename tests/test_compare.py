@@ -3,8 +3,8 @@ import json
 import pytest
 
 from dropgate import InputError
-from dropgate.evaluation.samples import read_samples
-from dropgate.operations.compare import compare
+from dropgate.compare.comparison import compare
+from dropgate.evaluation.logs.samples import read_samples
 from tests.support.command import run, run_json
 from tests.support.simulation import pairs
 

@@ -24,8 +24,8 @@ from dropgate.conversion.layout import planned
 from dropgate.conversion.recipe import load_recipe
 from dropgate.conversion.verify import Facts, verify
 from dropgate.engine.dry_boot import Question, dry_boot
-from dropgate.engine.environment import choose_engine, ensure_environment
-from dropgate.processes import child_environment
+from dropgate.engine.install.environment import choose_engine, ensure_environment
+from dropgate.runtime.processes import child_environment
 from tests.support.command import ROOT, codes
 from tests.support.tiny import Tiny, tiny_moe
 

@@ -5,14 +5,14 @@ import json
 import pytest
 
 from dropgate.config.site import Slot
-from dropgate.evaluation.cost import likeness, seconds_for
-from dropgate.evaluation.pace import Pace, Spent
+from dropgate.evaluation.dataset.workload import build_workload
+from dropgate.evaluation.runner.cost import likeness, seconds_for
+from dropgate.evaluation.runner.pace import Pace, Spent
 from dropgate.evaluation.suite import Suite
-from dropgate.evaluation.workload import build_workload
-from dropgate.pipeline.fitting import fit
-from dropgate.pipeline.inspection import inspect, resolve
-from dropgate.pipeline.job import plan_job
-from dropgate.pipeline.preparation import prepare
+from dropgate.pipeline.request import plan_job
+from dropgate.pipeline.stages.fitting import fit
+from dropgate.pipeline.stages.inspection import inspect, resolve
+from dropgate.pipeline.stages.preparation import prepare
 from tests.support.command import codes, run_json
 from tests.support.scripted import on_fake_engine, scripted_model, scripted_slot
 

@@ -8,8 +8,8 @@ from importlib.metadata import version
 
 import pytest
 
-from dropgate.operations.activity import activity
 from dropgate.registry.store import Registry
+from dropgate.status.activity import activity
 from tests.support.command import ROOT, all_gone, codes, descendants, run, run_json, start, wait_for
 from tests.support.fleet import webhook
 from tests.support.scripted import on_fake_engine, scripted_slot, slow_to_boot

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from dropgate.engine.diagnosis import root_cause
+from dropgate.engine.diagnosis.root_cause import root_cause
 from tests.support.command import SHARED, run, run_json
 
 FAILURES = SHARED / "boot-failures/failures.jsonl"

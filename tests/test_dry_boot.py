@@ -19,14 +19,14 @@ from dropgate.conversion.recipe import load_recipe
 from dropgate.engine import dry_boot as dry_booting
 from dropgate.engine.arithmetic import path_of
 from dropgate.engine.dry_boot import Question, dry_boot
-from dropgate.engine.environment import choose_engine, ensure_environment
-from dropgate.engine.toolchain import check_toolchain, compiler_settings
+from dropgate.engine.install.environment import choose_engine, ensure_environment
+from dropgate.engine.install.toolchain import check_toolchain, compiler_settings
 from dropgate.fit.plan import make_plan
 from dropgate.fit.releases import Release
 from dropgate.fit.setup import Model, Setup
 from dropgate.hardware.machine import Machine
-from dropgate.pipeline.exact import plan_from
-from dropgate.processes import child_environment
+from dropgate.pipeline.stages.exact import plan_from
+from dropgate.runtime.processes import child_environment
 from tests.support.command import SHARED, codes, run_json
 from tests.support.families import CONFIGS
 from tests.support.tiny import CONFIG, Tiny, llama_shapes, tiny_moe, write_hollow

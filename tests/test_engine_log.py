@@ -6,7 +6,7 @@ import pytest
 
 from dropgate.config.catalogue import Card
 from dropgate.engine.arithmetic import observed_path, rounds_activations
-from dropgate.engine.log import boot_figures
+from dropgate.engine.diagnosis.log import boot_figures
 from dropgate.hardware.machine import Machine
 from tests.support.command import SHARED
 

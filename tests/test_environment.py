@@ -6,8 +6,8 @@ import pytest
 
 from dropgate import InputError, paths
 from dropgate.config.site import EngineChoice
-from dropgate.engine import environment
-from dropgate.engine.environment import choose_engine, server_command
+from dropgate.engine.install import environment
+from dropgate.engine.install.environment import choose_engine, server_command
 
 
 def test_the_community_build_is_never_chosen_on_a_gpu_host():

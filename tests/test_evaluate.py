@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from dropgate.engine.bench import Bench
+from dropgate.engine.server.bench import Bench
 from dropgate.registry.store import Registry
 from tests.support.command import SHARED, codes, run, run_json, start
 from tests.support.endpoint import endpoint, fairly, judging

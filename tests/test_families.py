@@ -18,11 +18,11 @@ from dropgate.conversion.layout import planned
 from dropgate.conversion.matrices import Plain
 from dropgate.conversion.obstacles import obstacles
 from dropgate.conversion.verify import Facts, verify
-from dropgate.engine.bench import Bench
 from dropgate.engine.dry_boot import Question, dry_boot
-from dropgate.engine.environment import choose_engine
+from dropgate.engine.install.environment import choose_engine
+from dropgate.engine.server.bench import Bench
 from dropgate.gate.drift import TOP, Trace, measure_drift
-from dropgate.pipeline import converting, fitting
+from dropgate.pipeline.stages import converting, fitting
 from tests.support.command import codes
 from tests.support.converting import make_families, order_for, resident_converter, stored_bytes
 from tests.support.real import staged

@@ -80,7 +80,7 @@ def test_a_hung_engine_is_restarted_and_a_verdict_waits_for_mlflow(model, tmp_pa
 
 
 def test_a_sigterm_that_lands_in_one_of_asyncios_tasks_stops_the_run(model):
-    fault = "import dropgate.evaluation.store as store, signal\nkeep = store.ReplyWriter.keep\n"
+    fault = "import dropgate.evaluation.cache as store, signal\nkeep = store.ReplyWriter.keep\n"
     fault += "def once(*given): store.ReplyWriter.keep = keep; keep(*given); signal.raise_signal(signal.SIGTERM)\n"
     result = with_fault(fault + "if moment == 'evaluate begins': store.ReplyWriter.keep = once", "triage", model)
     (recorded,) = Registry().runs.recent(5)

@@ -11,13 +11,13 @@ from dropgate.checkpoint.metadata import read_folder
 from dropgate.config.catalogue import Card
 from dropgate.config.flags import Flags
 from dropgate.config.site import EngineChoice
+from dropgate.engine.diagnosis.log import boot_figures
 from dropgate.engine.dry_boot import Question, dry_boot
-from dropgate.engine.environment import choose_engine, ensure_environment
-from dropgate.engine.log import boot_figures
+from dropgate.engine.install.environment import choose_engine, ensure_environment
 from dropgate.fit.plan import make_plan
 from dropgate.fit.releases import Release
 from dropgate.fit.setup import Model, Setup
-from dropgate.processes import Child, child_environment
+from dropgate.runtime.processes import Child, child_environment
 from tests.support.families import CONFIGS
 
 pytestmark = [pytest.mark.slow, pytest.mark.long]

@@ -11,22 +11,22 @@ import pytest
 from dropgate import InputError
 from dropgate.config.flags import Flags
 from dropgate.engine.arithmetic import expected_path, judge_path, observed_path
-from dropgate.engine.bench import Bench
 from dropgate.engine.candidate import Candidate
+from dropgate.engine.diagnosis.log import BootFigures
 from dropgate.engine.dry_boot import Answer
-from dropgate.engine.log import BootFigures
+from dropgate.engine.server.bench import Bench
+from dropgate.evaluation.dataset.workload import build_workload
 from dropgate.evaluation.size import Size
-from dropgate.evaluation.workload import build_workload
 from dropgate.findings import block
 from dropgate.fit.measured import Measured
 from dropgate.fit.setup import Model
-from dropgate.pipeline import exact
-from dropgate.pipeline.converting import reference
-from dropgate.pipeline.fitting import dry_boot, fit
-from dropgate.pipeline.inspection import Inspection
-from dropgate.pipeline.job import plan_job
-from dropgate.pipeline.placement import blame_for_memory, gaps, launch_of, place
+from dropgate.pipeline.request import plan_job
 from dropgate.pipeline.settings import load_settings
+from dropgate.pipeline.stages import exact
+from dropgate.pipeline.stages.converting import reference
+from dropgate.pipeline.stages.fitting import dry_boot, fit
+from dropgate.pipeline.stages.inspection import Inspection
+from dropgate.pipeline.stages.placement import blame_for_memory, gaps, launch_of, place
 from dropgate.template.rendering import Rendering
 from tests.support.command import codes, run, run_json
 from tests.support.nvml import fake_cards

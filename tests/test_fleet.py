@@ -10,7 +10,7 @@ import openai
 import psutil
 import pytest
 
-from dropgate.processes import free_port
+from dropgate.runtime.processes import free_port
 from tests.support.command import codes, run, wait_for
 from tests.support.fleet import Fleet, fetched, webhook
 from tests.support.scripted import scripted_model

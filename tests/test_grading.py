@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dropgate import InputError
-from dropgate.evaluation.grading import matches
-from dropgate.evaluation.grading.matches import Question, mark
+from dropgate.evaluation.scorers import matches
+from dropgate.evaluation.scorers.matches import Question, mark
 from tests.support.command import SHARED
 
 needs_replies = pytest.mark.skipif(not (SHARED / "replies").exists(), reason="../shared/replies is absent")

@@ -15,9 +15,9 @@ import pytest
 
 from dropgate import TransientError
 from dropgate.checkpoint.hub import snapshot_folder
-from dropgate.processes import free_port
 from dropgate.registry import relocation
 from dropgate.registry.store import Registry
+from dropgate.runtime.processes import free_port
 from dropgate.serving.service import last_served
 from tests.support.command import DROPGATE, codes, run, run_json, start, wait_for
 from tests.support.fleet import Fleet, fetched, webhook

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from dropgate.findings import Part
 from dropgate.outcome import parts
 from dropgate.outcome.run import Outcome
-from dropgate.staged import Part
 from tests.releases import interface
 from tests.support.command import ROOT
 from tests.support.records import passed

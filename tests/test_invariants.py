@@ -13,16 +13,20 @@ from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
-from dropgate import Verdict, stopping
+from dropgate import Verdict
 from dropgate.config.site import Site
-from dropgate.engine import bench
-from dropgate.evaluation import store
+from dropgate.engine.server import bench
+from dropgate.evaluation import cache as store
 from dropgate.outcome.run import Outcome
-from dropgate.pipeline import card, plausibility, terms
-from dropgate.registry import history, weights
+from dropgate.pipeline import finalize as card
+from dropgate.pipeline import terms
+from dropgate.pipeline.stages import plausibility
 from dropgate.registry.outbox import deliver_abandoned
-from dropgate.registry.promotion import roll_back
+from dropgate.registry.promotion import weights
+from dropgate.registry.promotion.alias import roll_back
+from dropgate.registry.slots import history
 from dropgate.registry.store import Registry
+from dropgate.runtime import cancellation
 from tests.support import world
 from tests.support.world import CALLS, ITEMS, MARGIN, MODELS, SLOT, Stock, Terms, World
 
@@ -46,7 +50,7 @@ WITHOUT_ITS_FIX = {
     "6 host": (Site, "not_trusted", ""),
     "7 deaths": (card, "_deaths", lambda held, _: held.deaths),
     "7 variables": (store, "shaping_variables", dict),
-    "8 stop": (stopping, "asked", lambda: None),
+    "8 stop": (cancellation, "signalled", lambda: None),
     "8 damage": (store, "DAMAGE", ()),
 }
 

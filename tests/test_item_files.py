@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 from dropgate import InputError
-from dropgate.evaluation.grading.matches import mark
-from dropgate.evaluation.own_task import items_of, question_of
+from dropgate.evaluation.dataset.own_task import items_of, question_of
+from dropgate.evaluation.scorers.matches import mark
 from dropgate.evaluation.suite import SuiteTask
 from tests.support.command import DROPGATE, run
 

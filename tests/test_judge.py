@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from dropgate.engine import remote
+from dropgate.engine.client import remote
 from dropgate.errors import InfrastructureError
-from dropgate.evaluation.grading.judge import Judge
-from dropgate.evaluation.grading.matches import Question
+from dropgate.evaluation.scorers.judge import Judge
+from dropgate.evaluation.scorers.matches import Question
 from dropgate.evaluation.suite import JudgeChoice
 from tests.support.command import codes, run_json
 from tests.support.endpoint import endpoint, fairly, judging

@@ -5,10 +5,10 @@ import asyncio
 import pytest
 from aiohttp import test_utils, web
 
-from dropgate.engine.client import Client, Endpoint
+from dropgate.engine.client.api import Client, Endpoint
 from dropgate.errors import RequestRefusedError
-from dropgate.evaluation.likelihood import Likelihoods
 from dropgate.evaluation.requests import Request
+from dropgate.evaluation.runner.likelihood import Likelihoods
 
 
 def ids_of(text):

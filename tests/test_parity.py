@@ -7,18 +7,18 @@ import psutil
 import pytest
 import yaml
 
-from dropgate.engine.bench import Bench
-from dropgate.engine.client import SERVED_NAME
-from dropgate.evaluation.harness import STOCK_TASKS
-from dropgate.evaluation.runner import Tally
-from dropgate.evaluation.samples import read_samples
-from dropgate.evaluation.session import answer
+from dropgate.compare.comparison import compare
+from dropgate.engine.client.api import SERVED_NAME
+from dropgate.engine.server.bench import Bench
+from dropgate.evaluation.cache import ResponseCache
+from dropgate.evaluation.dataset.harness import STOCK_TASKS
+from dropgate.evaluation.dataset.workload import build_workload
+from dropgate.evaluation.logs.samples import read_samples
+from dropgate.evaluation.results import answer
+from dropgate.evaluation.runner.loop import Tally
 from dropgate.evaluation.size import token_counter
-from dropgate.evaluation.store import Evidence
 from dropgate.evaluation.suite import Suite
-from dropgate.evaluation.workload import build_workload
 from dropgate.gate.suite import Gate
-from dropgate.operations.compare import compare
 from tests.support.command import ROOT, SHARED, run
 from tests.support.real import SMALL, staged
 
@@ -58,7 +58,7 @@ def ours(live, folder, names):
         Suite.model_validate({"tasks": names, "include": [folder]}), chat=True, context_tokens=2048
     )
     tally = Tally(workload, Gate(workload.rules), {})
-    answer(*live, tally, Evidence("parity"))
+    answer(*live, tally, ResponseCache("parity"))
     return tally
 
 

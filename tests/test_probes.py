@@ -10,14 +10,14 @@ import psutil
 import pytest
 
 from dropgate import InfrastructureError
-from dropgate.engine.bench import Bench
-from dropgate.engine.client import Client
-from dropgate.engine.environment import installed_packages
-from dropgate.engine.support import read_support, support_of
+from dropgate.engine.client.api import Client
+from dropgate.engine.install.environment import installed_packages
+from dropgate.engine.install.support import read_support, support_of
+from dropgate.engine.server.bench import Bench
+from dropgate.evaluation.dataset.workload import build_workload
 from dropgate.evaluation.requests import Request
-from dropgate.evaluation.sender import Sender
+from dropgate.evaluation.runner.sender import Sender
 from dropgate.evaluation.suite import Suite
-from dropgate.evaluation.workload import build_workload
 from dropgate.probes import prompts as prompt_probes
 from dropgate.probes import replies as reply_probes
 from dropgate.probes import sight

@@ -5,13 +5,13 @@ import sys
 import pytest
 
 from dropgate.findings import block
-from dropgate.processes import child_environment
+from dropgate.runtime.processes import child_environment
 from tests.support.command import all_gone, descendants, wait_for
 
 PARENT = """
 import os, sys, time
 from pathlib import Path
-from dropgate.processes import Child
+from dropgate.runtime.processes import Child
 stubborn = "(trap '' TERM; exec sleep 600) & sleep 600"
 child = Child(["sh", "-c", stubborn], env=os.environ, log=Path(sys.argv[1]))
 time.sleep(600)

@@ -7,24 +7,24 @@ import pytest
 from dropgate import InputError, TransientError, Verdict
 from dropgate.checkpoint.scan import scan
 from dropgate.config.flags import Flags
-from dropgate.engine.diagnosis import RootCause
+from dropgate.engine.diagnosis.root_cause import RootCause
+from dropgate.evaluation.cache import ResponseCache
+from dropgate.evaluation.dataset.workload import build_workload
 from dropgate.evaluation.requests import Reply
-from dropgate.evaluation.runner import Tally
-from dropgate.evaluation.store import Evidence
-from dropgate.evaluation.workload import build_workload
+from dropgate.evaluation.runner.loop import Tally
 from dropgate.gate.suite import Gate
-from dropgate.operations.gc import collect
 from dropgate.outcome.parts import Identity, Incumbent
 from dropgate.pipeline import shared_replies
 from dropgate.pipeline.approval import approvable, approve
-from dropgate.pipeline.job import plan_job
+from dropgate.pipeline.request import plan_job
 from dropgate.pipeline.settings import load_settings
-from dropgate.registry import weights
-from dropgate.registry.ledger import Ledger
-from dropgate.registry.presentation import serve_command
-from dropgate.registry.promotion import promote, roll_back
-from dropgate.registry.runs import Runs
+from dropgate.registry.promotion import weights
+from dropgate.registry.promotion.alias import promote, roll_back
+from dropgate.registry.runs.presentation import serve_command
+from dropgate.registry.runs.records import Runs
+from dropgate.registry.slots.ledger import Ledger
 from dropgate.registry.store import Registry
+from dropgate.storage.gc import collect
 from tests.support.command import wait_for
 from tests.support.records import delivered, passed
 from tests.support.tiny import Tiny
@@ -133,7 +133,7 @@ def test_the_printed_command_has_the_evaluated_flags_and_productions_placement()
 def test_replies_of_a_lost_host_reach_the_next(elsewhere, monkeypatch):
     elsewhere("hosts: {one: {}, two: {}}", "one")
     monkeypatch.setattr(shared_replies, "EVERY_S", 0.1)
-    job, registry, evidence = plan_job("a/b"), Registry(), Evidence("shared")
+    job, registry, evidence = plan_job("a/b"), Registry(), ResponseCache("shared")
     workload = build_workload(job.suite, chat=True, context_tokens=2048)
     lost, following = (Tally(workload, Gate(workload.rules), {}) for _ in range(2))
     key = next(lost.missing()).key

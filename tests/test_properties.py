@@ -22,7 +22,7 @@ from dropgate.config.window import Window
 from dropgate.findings import as_plain_text
 from dropgate.gate.suite import Gate
 from dropgate.gate.task import Rule, Score, judge_task
-from dropgate.registry.markdown import as_markdown_text
+from dropgate.reports.markdown import as_markdown_text
 from tests.support.records import read_own_items
 
 seeded = settings(

@@ -14,14 +14,14 @@ import httpx
 import psutil
 import pytest
 
-from dropgate.engine.client import Endpoint, is_healthy
-from dropgate.processes import free_port
+from dropgate.engine.client.api import Endpoint, is_healthy
+from dropgate.runtime.processes import free_port
+from dropgate.runtime.values import MIB
 from dropgate.serving import front as fronting
 from dropgate.serving import listener
 from dropgate.serving import proxy as proxying
 from dropgate.serving.front import find_haproxy
 from dropgate.serving.proxy import Proxy
-from dropgate.values import MIB
 from tests.support.command import wait_for
 from tests.support.proxied import listening
 

@@ -10,7 +10,7 @@ from dropgate.checkpoint import stream
 from dropgate.checkpoint.config import ModelConfig
 from dropgate.checks.quantisation import Facts, check_quantisation
 from dropgate.config.flags import Flags
-from dropgate.engine.support import shipped_support
+from dropgate.engine.install.support import shipped_support
 from tests.support.checking import checked, serious
 from tests.support.command import SHARED
 from tests.support.quantised import FORMATS, FP8, Quantised, full

@@ -7,11 +7,11 @@ import subprocess
 import jinja2
 import pytest
 
-from dropgate import environments
 from dropgate.config.site import EngineChoice
 from dropgate.conversion.converter import CONVERTER, pins
-from dropgate.engine.environment import choose_engine, ensure_environment
-from dropgate.processes import child_environment
+from dropgate.engine.install.environment import choose_engine, ensure_environment
+from dropgate.runtime import environments
+from dropgate.runtime.processes import child_environment
 from dropgate.template.feed import content_format
 from tests.support.checking import checked
 from tests.support.command import ROOT, codes

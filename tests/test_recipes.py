@@ -14,12 +14,12 @@ from dropgate.conversion.layout import Layout, planned
 from dropgate.conversion.matrices import Plain
 from dropgate.conversion.mixing import Cost, Sensitivity, Unit, choose, target_of
 from dropgate.conversion.recipe import is_ignored, load_recipe
+from dropgate.export.model_card import recovered
 from dropgate.gate.task import TaskResult
-from dropgate.operations.model_card import recovered
-from dropgate.pipeline import calibrating
-from dropgate.pipeline.fitting import fit
-from dropgate.pipeline.inspection import inspect
 from dropgate.pipeline.settings import load_settings
+from dropgate.pipeline.stages import calibrating
+from dropgate.pipeline.stages.fitting import fit
+from dropgate.pipeline.stages.inspection import inspect
 from tests.support.command import run_json
 from tests.support.quantised import Quantised
 from tests.support.real import staged

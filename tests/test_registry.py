@@ -5,10 +5,10 @@ import pytest
 from dropgate import InputError, Verdict
 from dropgate.findings import block
 from dropgate.outcome.run import Outcome
-from dropgate.registry.markdown import run_description
 from dropgate.registry.outbox import Envelope, deliver_abandoned
-from dropgate.registry.promotion import promote
+from dropgate.registry.promotion.alias import promote
 from dropgate.registry.store import Registry
+from dropgate.reports.markdown import run_description
 from tests.support.records import delivered, passed
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_database")]

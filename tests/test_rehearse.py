@@ -9,9 +9,9 @@ import mlflow
 import psutil
 import pytest
 
-from dropgate.engine.bench import Bench
-from dropgate.evaluation.workload import build_workload
-from dropgate.pipeline.rehearsal import before, plan_rehearsal
+from dropgate.engine.server.bench import Bench
+from dropgate.evaluation.dataset.workload import build_workload
+from dropgate.pipeline.rehearsal.stages import before, plan_rehearsal
 from dropgate.registry.store import Registry
 from tests.support.command import FAULTY, HANG, codes, descendants, run_json, start, wait_for
 from tests.support.real import SMALL

@@ -6,13 +6,13 @@ import platform
 import mlflow
 import pytest
 
-from dropgate.evaluation.grading.matches import VERSION
+from dropgate.evaluation.drift.reference import ReferenceAnswers
 from dropgate.evaluation.items import read_items
-from dropgate.evaluation.reference import ReferenceAnswers
-from dropgate.operations.activity import bring_up_to_date
+from dropgate.evaluation.scorers.matches import VERSION
 from dropgate.outcome.sweep import Result
 from dropgate.registry.store import Registry
 from dropgate.serving.service import last_served
+from dropgate.status.activity import bring_up_to_date
 from tests.releases.archive import unpack
 from tests.releases.replay import AS_ITS_OWNER, COMMANDS, answer, as_far_as, fields
 from tests.support.command import ROOT

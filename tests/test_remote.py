@@ -8,11 +8,12 @@ from email.utils import formatdate
 import pytest
 
 from dropgate.config.site import Site
-from dropgate.engine import client, remote
-from dropgate.engine.remote import usual_key_variable
-from dropgate.engine.responses import read_completion, refusal
+from dropgate.engine.client import api as client
+from dropgate.engine.client import remote
+from dropgate.engine.client.remote import usual_key_variable
+from dropgate.engine.client.responses import read_completion, refusal
 from dropgate.errors import RequestRefusedError
-from dropgate.operations.evaluate import Order, evaluate
+from dropgate.pipeline.remote import Order, evaluate
 from tests.support.command import codes, run_json
 from tests.support.endpoint import endpoint
 

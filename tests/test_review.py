@@ -17,10 +17,10 @@ from dropgate.gate.task import Rule, Score, judge_task
 from dropgate.outcome.parts import StageTime
 from dropgate.pipeline.approval import approve
 from dropgate.pipeline.notification import notification
-from dropgate.processes import free_port
 from dropgate.registry.outbox import Envelope
-from dropgate.registry.promotion import roll_back
+from dropgate.registry.promotion.alias import roll_back
 from dropgate.registry.store import Registry
+from dropgate.runtime.processes import free_port
 from tests.support.command import run_json, start, wait_for
 from tests.support.fleet import fetched
 from tests.support.hub import use_own_cache
@@ -63,7 +63,7 @@ def ui(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DROPGATE_HOME", str(home))
         use_own_cache(patch, home)
-        patch.setattr("dropgate.registry.location.ui_address.__defaults__", (port,))
+        patch.setattr("dropgate.config.tracking.ui_address.__defaults__", (port,))
         for number, model in enumerate(("acme/first", "acme/second", "acme/third")):
             approve(
                 Registry(), delivered(passed("chat", model, incumbent_version=number or None)), None, "ana on bench-1"
@@ -181,7 +181,7 @@ def test_in_mlflows_pane_nothing_of_the_report_is_cut_off_and_a_task_leads_to_it
 
 
 def test_on_a_phone_the_notifications_link_gives_the_report_whole(ui, page, tmp_path, monkeypatch):
-    monkeypatch.setattr("dropgate.registry.report.ui_address", lambda: ui[1].url.partition("/#")[0])
+    monkeypatch.setattr("dropgate.reports.report.ui_address", lambda: ui[1].url.partition("/#")[0])
     page.set_viewport_size({"width": 390, "height": 900})
     page.set_content(f"<a href='{notification(ui[1])[1].split()[-1]}'>the link</a>")
     with page.expect_download() as tapped:

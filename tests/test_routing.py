@@ -13,21 +13,21 @@ from dropgate.config.flags import Flags
 from dropgate.config.queues import queues_of
 from dropgate.config.site import load_site
 from dropgate.config.window import Window
-from dropgate.engine import lease as leasing
-from dropgate.engine.lease import lease
+from dropgate.engine.server import lease as leasing
+from dropgate.engine.server.lease import lease
 from dropgate.errors import ElsewhereError
 from dropgate.fit.setup import Model
 from dropgate.hardware.machine import this_machine
 from dropgate.hardware.survey import first_site
-from dropgate.pipeline.fitting import fit
-from dropgate.pipeline.inspection import Inspection
-from dropgate.pipeline.job import plan_job
-from dropgate.pipeline.routing import baseline_test, best_host, route
+from dropgate.pipeline.request import plan_job
 from dropgate.pipeline.settings import load_settings
+from dropgate.pipeline.stages.fitting import fit
+from dropgate.pipeline.stages.inspection import Inspection
+from dropgate.pipeline.stages.routing import baseline_test, best_host, route
 from dropgate.pipeline.terms import terms_of
-from dropgate.processes import Child, child_environment
-from dropgate.registry.promotion import promote
+from dropgate.registry.promotion.alias import promote
 from dropgate.registry.store import Registry
+from dropgate.runtime.processes import Child, child_environment
 from dropgate.template.rendering import Rendering
 from tests.support.command import codes, run_json, wait_for
 from tests.support.nvml import fake_cards
@@ -174,7 +174,7 @@ def test_a_card_that_was_freed_is_given_back_even_after_kill_9(site, tmp_path, m
     script = f"""
 import os, sys
 from dropgate.config.site import load_site
-from dropgate.engine import lease
+from dropgate.engine.server import lease
 from dropgate.hardware.machine import this_machine
 lease._in_use = lambda *_: not os.path.exists("{tmp_path}/freed")
 with lease.lease(this_machine(load_site()), 0.9):

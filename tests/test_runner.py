@@ -11,21 +11,21 @@ from aiohttp import test_utils, web
 
 from dropgate.config.catalogue import Card
 from dropgate.config.flags import Flags
-from dropgate.engine import client as client_module
-from dropgate.engine import remote
 from dropgate.engine.candidate import Candidate, Sampling
-from dropgate.engine.client import Client, Endpoint
-from dropgate.engine.environment import Engine
-from dropgate.engine.responses import Completion
+from dropgate.engine.client import api as client_module
+from dropgate.engine.client import remote
+from dropgate.engine.client.api import Client, Endpoint
+from dropgate.engine.client.responses import Completion
+from dropgate.engine.install.environment import Engine
 from dropgate.errors import EngineLostError, InfrastructureError, RequestRefusedError
-from dropgate.evaluation import runner
-from dropgate.evaluation.ordering import AHEAD_SHARE, prefixes_together
+from dropgate.evaluation.cache import ResponseCache, cache_key
+from dropgate.evaluation.dataset.workload import build_workload
 from dropgate.evaluation.requests import Reply, Request
-from dropgate.evaluation.runner import Tally
-from dropgate.evaluation.sender import RemoteSender, Sender, reply_from
-from dropgate.evaluation.store import Evidence, evidence_key
+from dropgate.evaluation.runner import loop
+from dropgate.evaluation.runner.loop import Tally
+from dropgate.evaluation.runner.ordering import AHEAD_SHARE, prefixes_together
+from dropgate.evaluation.runner.sender import RemoteSender, Sender, reply_from
 from dropgate.evaluation.suite import Suite
-from dropgate.evaluation.workload import build_workload
 from dropgate.gate.suite import Gate
 from dropgate.hardware.machine import Machine
 from tests.support.endpoint import endpoint
@@ -43,7 +43,7 @@ def workload():
 
 def evaluate(workload, fault, stop_on="nothing"):
     """The server adds rightly, unless `fault(number of the request)` gives a status, a reply or `hang`."""
-    asked, evidence = [], Evidence("key")
+    asked, evidence = [], ResponseCache("key")
     tally = Tally(workload, Gate(workload.rules, stop_on=stop_on), evidence.replies())
 
     async def chat(request):
@@ -61,7 +61,7 @@ def evaluate(workload, fault, stop_on="nothing"):
         app = web.Application()
         app.router.add_post("/v1/chat/completions", chat)
         async with test_utils.TestServer(app) as server, Client(Endpoint(str(server.make_url("")), "key")) as client:
-            await runner.run(tally, Sender(client, CANDIDATE, 0).ask, evidence, 8)
+            await loop.run(tally, Sender(client, CANDIDATE, 0).ask, evidence, 8)
 
     asyncio.run(main())
     return tally.gate.results()[0], asked
@@ -148,14 +148,11 @@ def test_evidence_is_kept_apart_by_everything_that_shapes_answers():
     machine = Machine(name="a", gpu="h200", card=Card(memory_gib=1, compute_capability=9), driver="590")
     changes = [{"digest": "e"}, {"flags": Flags.of(max_model_len=513)}, {"sampling": Sampling(seed=1)}, {"chat": False}]
     changes.append({"engine": Engine(package="vllm", version="0.34.0")})
-    keys = [evidence_key(CANDIDATE.model_copy(update=change), machine) for change in ({}, *changes)]
-    keys += [
-        evidence_key(CANDIDATE, machine.model_copy(update=change)) for change in ({"gpu": "b200"}, {"driver": "595"})
-    ]
+    keys = [cache_key(CANDIDATE.model_copy(update=change), machine) for change in ({}, *changes)]
+    keys += [cache_key(CANDIDATE, machine.model_copy(update=change)) for change in ({"gpu": "b200"}, {"driver": "595"})]
     assert len(set(keys)) == len(keys)
     assert (
-        evidence_key(CANDIDATE.model_copy(update={"model": "a/copy"}), machine.model_copy(update={"name": "b"}))
-        == keys[0]
+        cache_key(CANDIDATE.model_copy(update={"model": "a/copy"}), machine.model_copy(update={"name": "b"})) == keys[0]
     )
 
 

@@ -8,17 +8,18 @@ from contextlib import closing
 
 import pytest
 
-from dropgate import InfrastructureError, stopping
+from dropgate import InfrastructureError
 from dropgate.checkpoint.scan import holding, scan
 from dropgate.engine.candidate import Conversion
-from dropgate.engine.variables import shaping_variables
+from dropgate.engine.server.variables import shaping_variables
 from dropgate.errors import FilesChangedError
+from dropgate.evaluation.cache import ResponseCache
 from dropgate.evaluation.requests import Reply
-from dropgate.evaluation.store import Evidence
 from dropgate.gate.record import against_items
 from dropgate.gate.task import Rule, Score
-from dropgate.registry.history import Entry, History, Holder
-from dropgate.registry.version import Move, Version
+from dropgate.registry.slots.history import Entry, History, Holder
+from dropgate.registry.slots.version import Move, Version
+from dropgate.runtime import cancellation
 from dropgate.serving.presence import folder_of
 from dropgate.serving.service import last_served
 from tests.support.records import passed
@@ -104,7 +105,7 @@ def test_damaged_evidence_is_set_aside_and_named(home, how, caplog):
         with evidence.writer() as writer:
             writer.keep([("a", Reply(text="kept"))])
 
-    evidence = Evidence("key")
+    evidence = ResponseCache("key")
     keep()
     if " " in how:
         with closing(sqlite3.connect(home / "evidence.db")) as database, database:
@@ -130,14 +131,14 @@ def test_so_is_any_other_file_of_ours(tiny, tmp_path):
 def test_a_lost_signal_is_remembered_and_a_forks_is_not_taken_for_ours():
     before = signal.signal(signal.SIGTERM, lambda *_: None)
     try:
-        with stopping.watching():
+        with cancellation.watching_signals():
             if (child := os.fork()) == 0:
                 signal.raise_signal(signal.SIGTERM)
                 os._exit(0)
             os.waitpid(child, 0)
-            assert stopping.asked() is None
+            assert cancellation.signalled() is None
             signal.raise_signal(signal.SIGTERM)
             with pytest.raises(KeyboardInterrupt):
-                stopping.check()
+                cancellation.check_signal()
     finally:
         signal.signal(signal.SIGTERM, before)

@@ -10,11 +10,11 @@ from dropgate import InputError, Verdict
 from dropgate.config.site import Sweep
 from dropgate.conversion.calibration import overlapping
 from dropgate.conversion.recipe import load_recipe
-from dropgate.evaluation.trace import passages, screen_passages
+from dropgate.evaluation.drift.trace import passages, screen_passages
 from dropgate.outcome.sweep import Result, Variant
-from dropgate.pipeline.screening import screen_text
-from dropgate.pipeline.search import LADDER, default_recipes, search_hours, searched
-from dropgate.pipeline.sweeping import recommend
+from dropgate.pipeline.sweep.screening import screen_text
+from dropgate.pipeline.sweep.search import LADDER, default_recipes, search_hours, searched
+from dropgate.pipeline.sweep.variants import recommend
 from tests.support.command import run_json
 from tests.support.real import staged
 from tests.support.scripted import on_fake_engine, scripted_model, scripted_slot

@@ -13,8 +13,8 @@ from dropgate.checkpoint.source import parse_reference
 from dropgate.config.flags import Flags
 from dropgate.config.site import EngineChoice
 from dropgate.credentials import redact
-from dropgate.engine.environment import choose_engine, ensure_environment
-from dropgate.processes import child_environment
+from dropgate.engine.install.environment import choose_engine, ensure_environment
+from dropgate.runtime.processes import child_environment
 from tests.support.command import run_json
 from tests.support.fleet import Fleet
 from tests.support.scripted import on_fake_engine, scripted_slot

@@ -11,8 +11,8 @@ import aiohttp
 import httpx
 import pytest
 
-from dropgate.processes import free_port
-from dropgate.registry.version import Beat, Version
+from dropgate.registry.slots.version import Beat, Version
+from dropgate.runtime.processes import free_port
 from dropgate.serving.presence import with_true_states
 from tests.support.command import DROPGATE, run_json, start, wait_for
 from tests.support.fleet import fetched

@@ -6,8 +6,8 @@ import pytest
 from PIL import Image
 
 from dropgate.config.messages import image_part
-from dropgate.engine.bench import Bench
-from dropgate.engine.client import Client
+from dropgate.engine.client.api import Client
+from dropgate.engine.server.bench import Bench
 from dropgate.probes.sight import sees_images
 from dropgate.probes.subject import Subject
 from tests.support.command import codes, run_json

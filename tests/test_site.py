@@ -3,7 +3,7 @@ import pytest
 from dropgate import InputError, paths
 from dropgate.config.site import load_site
 from dropgate.config.units import parse_count
-from dropgate.pipeline.job import plan_job
+from dropgate.pipeline.request import plan_job
 
 CLEAN = """\
 hosts:

@@ -8,14 +8,14 @@ from pathlib import Path
 import psutil
 import pytest
 
-from dropgate import guard
 from dropgate.config.site import EngineChoice
-from dropgate.engine import standby as standby_module
-from dropgate.engine.bench import LOG_NAME, Bench
-from dropgate.engine.environment import Engine, choose_engine, server_command
-from dropgate.engine.lease import lease
-from dropgate.engine.standby import Standby
+from dropgate.engine.install.environment import Engine, choose_engine, server_command
+from dropgate.engine.server import standby as standby_module
+from dropgate.engine.server.bench import LOG_NAME, Bench
+from dropgate.engine.server.lease import lease
+from dropgate.engine.server.standby import Standby
 from dropgate.pipeline.settings import load_settings
+from dropgate.runtime import guard
 from tests.support.command import all_gone, wait_for
 from tests.support.real import SMALL, staged
 

@@ -7,14 +7,14 @@ import pytest
 
 from dropgate import InputError, Verdict
 from dropgate.config.site import load_site
-from dropgate.operations.activity import activity, bring_up_to_date
-from dropgate.operations.deciding import cancel, reject
 from dropgate.outcome.parts import Conclusion, Incumbent
 from dropgate.pipeline.approval import approvable, approve
 from dropgate.registry.hosts import differences, own_copy
-from dropgate.registry.listing import Pulse
-from dropgate.registry.promotion import promote, roll_back
+from dropgate.registry.promotion.alias import promote, roll_back
+from dropgate.registry.runs.listing import Pulse
 from dropgate.registry.store import Registry
+from dropgate.status.activity import activity, bring_up_to_date
+from dropgate.status.deciding import cancel, reject
 from tests.support.records import delivered, passed
 
 

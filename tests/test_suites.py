@@ -13,12 +13,12 @@ import pytest
 
 from dropgate import InputError
 from dropgate.evaluation.code_sandbox import runs_to_its_end
+from dropgate.evaluation.dataset.workload import build_workload
 from dropgate.evaluation.requests import Reply
 from dropgate.evaluation.suite import Suite, find_suite, load_suite
-from dropgate.evaluation.workload import build_workload
-from dropgate.pipeline.fitting import fit
-from dropgate.pipeline.job import plan_job
-from dropgate.pipeline.preparation import prepare
+from dropgate.pipeline.request import plan_job
+from dropgate.pipeline.stages.fitting import fit
+from dropgate.pipeline.stages.preparation import prepare
 from tests.support.checking import inspected
 from tests.support.command import codes, run
 from tests.support.records import read_own_items
@@ -244,7 +244,7 @@ def test_a_tasks_template_is_compiled_once_and_not_for_each_document(monkeypatch
 
 
 def test_a_run_that_ends_before_its_suite_never_imports_lm_eval():
-    script = "import sys, dropgate.fleet.orchestrator as o; o.load_flow('triage'); print(*sys.modules)"
+    script = "import sys, dropgate.orchestration.orchestrator as o; o.load_flow('triage'); print(*sys.modules)"
     imported = run("-c", script, program=sys.executable).stdout.split()
-    assert "dropgate.evaluation.harness" in imported
+    assert "dropgate.evaluation.dataset.harness" in imported
     assert not {"lm_eval", "datasets", "transformers", "scipy.special"} & {*imported}

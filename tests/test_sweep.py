@@ -10,9 +10,9 @@ from dropgate.checkpoint.metadata import read_checkpoint, read_folder, resolve
 from dropgate.checkpoint.pull import pull
 from dropgate.checkpoint.scan import scan
 from dropgate.checkpoint.source import parse_reference
-from dropgate.operations.gc import collect
-from dropgate.pipeline.sweeping import plan_variants
+from dropgate.pipeline.sweep.variants import plan_variants
 from dropgate.registry.store import Registry
+from dropgate.storage.gc import collect
 from tests.support.command import run, run_json
 from tests.support.scripted import scripted_model, scripted_slot
 from tests.support.tiny import Tiny

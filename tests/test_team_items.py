@@ -9,9 +9,9 @@ from PIL import Image
 
 from dropgate import InputError
 from dropgate.config.site import Site, Slot
+from dropgate.evaluation.dataset.workload import build_workload
 from dropgate.evaluation.requests import Reply
 from dropgate.evaluation.suite import Suite, load_suite
-from dropgate.evaluation.workload import build_workload
 from dropgate.pipeline.terms import terms_of
 
 JUDGE = "match: judge, judge: {url: 'http://127.0.0.1:9/v1', model: j, rubric: r}"

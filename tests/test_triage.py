@@ -13,11 +13,11 @@ import mlflow
 import psutil
 import pytest
 
-from dropgate.engine.bench import Bench
+from dropgate.engine.server.bench import Bench
 from dropgate.gate.task import mean_score
-from dropgate.pipeline.baseline import baseline
-from dropgate.processes import free_port
+from dropgate.pipeline.stages.baseline import baseline
 from dropgate.registry.store import Registry
+from dropgate.runtime.processes import free_port
 from tests.support.command import ROOT, all_gone, codes, descendants, run, run_json, start, wait_for
 from tests.support.real import SMALL, add_noise, copy_of, staged
 from tests.support.tiny import hollow_llama_70b

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from dropgate.pipeline import trial
+from dropgate.pipeline.stages import trial
 from tests.support.tiny import Tiny
 from tests.support.world import SLOT, Stock, Terms, World
 

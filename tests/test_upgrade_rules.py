@@ -7,16 +7,16 @@ import pytest
 
 from dropgate import InputError
 from dropgate.config.site import Targets
-from dropgate.engine.bench import Bench
-from dropgate.engine.diagnosis import RootCause
+from dropgate.engine.diagnosis.root_cause import RootCause
+from dropgate.engine.server.bench import Bench
 from dropgate.errors import ElsewhereError, EngineLostError
-from dropgate.evaluation.prompts import read_prompts
+from dropgate.evaluation.dataset.prompts import read_prompts
 from dropgate.gate.drift import Drift, Trace, judge_drift, measure_drift, weigh
 from dropgate.gate.soak import Round, judge_soak
 from dropgate.hardware.health import Monitor
 from dropgate.loadtest.benchmark import check_host
 from dropgate.loadtest.figures import Level, judge_targets
-from dropgate.pipeline.card import release_card
+from dropgate.pipeline.finalize import release_card
 from dropgate.pipeline.settings import load_settings
 from tests.support.command import run_json
 from tests.support.nvml import fake_cards

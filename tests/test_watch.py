@@ -6,7 +6,7 @@ import pytest
 
 from dropgate import Verdict
 from dropgate.config.site import Watch
-from dropgate.operations.watch import poll
+from dropgate.fleet.watch import poll
 from dropgate.registry.store import Registry
 from tests.support.command import run_json
 from tests.support.fleet import webhook

@@ -6,13 +6,13 @@ import zlib
 
 import pytest
 
-from dropgate.evaluation import runner
+from dropgate.evaluation.cache import ResponseCache
+from dropgate.evaluation.dataset.workload import build_workload
 from dropgate.evaluation.requests import Reply
-from dropgate.evaluation.runner import Tally
-from dropgate.evaluation.store import Evidence
+from dropgate.evaluation.runner import loop
+from dropgate.evaluation.runner.loop import Tally
+from dropgate.evaluation.runner.window import FIRST_ITEMS, NEVER_IDLE
 from dropgate.evaluation.suite import load_suite
-from dropgate.evaluation.window import FIRST_ITEMS, NEVER_IDLE
-from dropgate.evaluation.workload import build_workload
 from dropgate.gate.suite import Gate
 from dropgate.gate.task import Score
 
@@ -59,7 +59,7 @@ def judged(workload, engine, places=PLACES):
 
     async def main():
         stepping = asyncio.create_task(engine.step_for(tally))
-        await runner.run(tally, engine.ask, Evidence("window"), places)
+        await loop.run(tally, engine.ask, ResponseCache("window"), places)
         stepping.cancel()
 
     asyncio.run(main())

@@ -1,13 +1,17 @@
-"""What checks report, and the verdict that follows from it."""
+"""What checks and stages report, and the verdict that follows from it."""
 
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from enum import StrEnum
+from typing import Any, Generic, TypeVar
 
 from pydantic import field_validator
 
 from dropgate.credentials import redact
-from dropgate.values import Frozen
+from dropgate.runtime.values import Frozen
+
+T = TypeVar("T")
 
 
 class Severity(StrEnum):
@@ -96,3 +100,21 @@ def some(names: Iterable[str], most: int = 3) -> str:
     listed = list(names)
     shown = ", ".join(listed[:most])
     return f"{shown} and {len(listed) - most:,} more" if len(listed) > most else shown
+
+
+class Part(Frozen):
+    """Some fields of a run's outcome. A part changes only those that it was given; `outcome/parts.py` has them all."""
+
+
+@dataclass(frozen=True)
+class Staged(Generic[T]):
+    """A value for the next stage, a line for people, and what the stage has found and learnt."""
+
+    value: T
+    summary: str
+    findings: tuple[Finding, ...] = ()
+    parts: tuple[Part, ...] = ()
+
+
+def given_fields(*parts: Part) -> dict[str, Any]:
+    return {name: getattr(part, name) for part in parts for name in part.model_fields_set}

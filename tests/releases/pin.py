@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from dropgate import paths
-from dropgate.processes import free_port
+from dropgate.runtime.processes import free_port
 from tests.releases.archive import pack, unpack
 from tests.releases.replay import AS_ITS_OWNER, COMMANDS, answer
 from tests.support.command import FAULTY, ROOT, run, run_json, start, wait_for

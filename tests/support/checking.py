@@ -6,8 +6,8 @@ from dropgate.checkpoint.scan import scan
 from dropgate.checkpoint.source import parse_reference
 from dropgate.checks.template import check_template
 from dropgate.findings import apply_waivers
-from dropgate.pipeline import inspection
 from dropgate.pipeline.settings import load_settings
+from dropgate.pipeline.stages import inspection
 from dropgate.template.facts import Facts
 from dropgate.template.rendering import Order
 from dropgate.template.worker import fulfil

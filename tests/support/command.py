@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared"
 FAULTY = ROOT / "tests/support/faulty.py"
 HANG = """
-import psutil, dropgate.engine.client as client
+import psutil, dropgate.engine.client.api as client
 if moment == "evaluate begins":
     client.STALL_S = 5
     next(each for each in psutil.Process().children(True) if each.name().startswith("VLLM::")).suspend()

@@ -7,13 +7,13 @@ from contextlib import contextmanager
 
 import pytest
 
-from dropgate import environments
 from dropgate.checkpoint.metadata import read_folder
 from dropgate.config.site import CalibrationChoice
 from dropgate.conversion import converter
 from dropgate.conversion.calibration import load_calibration
 from dropgate.conversion.recipe import load_recipe
-from dropgate.processes import child_environment
+from dropgate.runtime import environments
+from dropgate.runtime.processes import child_environment
 from tests.support.command import ROOT
 from tests.support.tiny import Tiny
 

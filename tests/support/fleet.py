@@ -14,7 +14,7 @@ from pathlib import Path
 
 import mlflow
 
-from dropgate.processes import Child, free_port
+from dropgate.runtime.processes import Child, free_port
 from tests.support.command import DROPGATE, run_json, wait_for
 from tests.support.hub import Hub
 from tests.support.scripted import scripted_slot

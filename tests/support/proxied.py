@@ -8,8 +8,8 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-from dropgate.engine.client import Endpoint
-from dropgate.processes import Child, free_port
+from dropgate.engine.client.api import Endpoint
+from dropgate.runtime.processes import Child, free_port
 from dropgate.serving.proxy import Proxy
 from tests.support.command import ROOT, wait_for
 

@@ -8,8 +8,8 @@ import numpy as np
 from dropgate.checkpoint.metadata import read_checkpoint, read_folder, resolve
 from dropgate.checkpoint.pull import pull
 from dropgate.checkpoint.source import parse_reference
-from dropgate.pipeline import fitting, inspection, preparation
-from dropgate.pipeline.job import plan_job
+from dropgate.pipeline.request import plan_job
+from dropgate.pipeline.stages import fitting, inspection, preparation
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

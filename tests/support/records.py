@@ -8,10 +8,10 @@ from huggingface_hub import constants
 from dropgate import Verdict
 from dropgate.checkpoint.hub import snapshot_folder
 from dropgate.config.flags import Flags
-from dropgate.config.item_columns import Naming
-from dropgate.config.team_items import read_team_items
+from dropgate.config.items.columns import Naming
+from dropgate.config.items.reader import read_team_items
 from dropgate.engine.candidate import Candidate
-from dropgate.engine.environment import Engine
+from dropgate.engine.install.environment import Engine
 from dropgate.gate.task import TaskResult
 from dropgate.outcome.run import Outcome
 from dropgate.registry.outbox import Envelope

@@ -18,12 +18,13 @@ from pathlib import Path
 import mlflow
 from mlflow.exceptions import MlflowException
 
-from dropgate import DropgateError, progress
+from dropgate import DropgateError
 from dropgate.checkpoint.scan import scan
-from dropgate.fleet.orchestrator import load_flow
+from dropgate.orchestration.orchestrator import load_flow
 from dropgate.outcome.run import UnjudgedError
 from dropgate.pipeline import approval, run
 from dropgate.registry.store import Registry
+from dropgate.runtime import progress
 from tests.support.scripted import on_fake_engine
 from tests.support.tiny import Tiny
 

@@ -10,7 +10,7 @@ from huggingface_hub import constants
 
 from dropgate import paths
 from dropgate.checkpoint.hub import repo_folder
-from dropgate.values import fingerprint
+from dropgate.runtime.values import fingerprint
 
 
 def note_use(name: str, commit: str, *, fetched: bool = False) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from dropgate.values import KIB
+from dropgate.runtime.values import KIB
 
 MAX_HEADER_BYTES = 100_000_000  # The safetensors library's own limit.
 FIRST_READ_BYTES = 64 * KIB

@@ -19,10 +19,10 @@ from tqdm import tqdm
 
 from dropgate import paths
 from dropgate.checkpoint.source import Reference, Source, SourceFile, list_folder, stays_inside
-from dropgate.damage import read_stored
 from dropgate.errors import InfrastructureError, InputError, TransientError
-from dropgate.progress import Advance
-from dropgate.values import fingerprint
+from dropgate.runtime.damage import read_stored
+from dropgate.runtime.progress import Advance
+from dropgate.runtime.values import fingerprint
 
 TIMEOUT_S = 60
 COMMIT = re.compile(r"[0-9a-f]{40}")

@@ -16,7 +16,7 @@ from dropgate.checkpoint.config import Json, main_config
 from dropgate.checkpoint.headers import LFS_POINTER, Shard, Tensor, read_shard
 from dropgate.checkpoint.source import INDEX, Reference, Source, list_folder
 from dropgate.errors import InputError
-from dropgate.values import MIB, fingerprint
+from dropgate.runtime.values import MIB, fingerprint
 
 MAX_METADATA_BYTES = 256 * MIB
 MAX_CONFIG_BYTES = 32 * MIB

@@ -3,13 +3,13 @@
 import shutil
 from threading import Semaphore
 
-from dropgate import progress
 from dropgate.checkpoint import hub, scan
 from dropgate.checkpoint.downloads import note_use
 from dropgate.checkpoint.metadata import Checkpoint
 from dropgate.errors import InfrastructureError
-from dropgate.threads import side_by_side
-from dropgate.values import GIB
+from dropgate.runtime import progress
+from dropgate.runtime.threads import side_by_side
+from dropgate.runtime.values import GIB
 
 SPARE_BYTES = GIB // 2
 PARALLEL_FILES = 4

@@ -6,18 +6,18 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from threading import Semaphore
 
-from dropgate import paths, progress
+from dropgate import paths
 from dropgate.checkpoint.config import ModelConfig
 from dropgate.checkpoint.headers import Tensor
 from dropgate.checkpoint.metadata import GONE, Checkpoint, stamp_of
 from dropgate.checkpoint.scales import AGAIN, judge_scales
 from dropgate.checkpoint.stream import SCALE, FileScan, scan_file
-from dropgate.damage import read_stored
 from dropgate.errors import FilesChangedError, TransientError
-from dropgate.findings import Finding, block, some, warn
-from dropgate.staged import Staged
-from dropgate.threads import side_by_side
-from dropgate.values import fingerprint
+from dropgate.findings import Finding, Staged, block, some, warn
+from dropgate.runtime import progress
+from dropgate.runtime.damage import read_stored
+from dropgate.runtime.threads import side_by_side
+from dropgate.runtime.values import fingerprint
 
 SCAN_FORMAT = 2
 PARALLEL_FILES = min(os.cpu_count() or 1, 8)

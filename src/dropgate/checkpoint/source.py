@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 
 from dropgate.credentials import has_credentials
 from dropgate.errors import InputError
-from dropgate.values import Frozen
+from dropgate.runtime.values import Frozen
 
 INDEX = "model.safetensors.index.json"
 METADATA_PATTERNS = (

@@ -13,8 +13,8 @@ import numpy as np
 from pydantic import Field
 
 from dropgate.checkpoint.headers import BITS, Tensor
-from dropgate.progress import Advance
-from dropgate.values import MIB, Frozen
+from dropgate.runtime.progress import Advance
+from dropgate.runtime.values import MIB, Frozen
 
 CHUNK_BYTES = 4 * MIB
 NON_FINITE_FROM = {"F64": 0x7FF << 52, "F32": 0x7F80_0000, "BF16": 0x7F80, "F16": 0x7C00}

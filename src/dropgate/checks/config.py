@@ -10,11 +10,11 @@ from dropgate.checkpoint.config import Json, ModelConfig, rope_type
 from dropgate.checkpoint.metadata import Checkpoint
 from dropgate.config.flags import Flags
 from dropgate.config.site import Allow
-from dropgate.engine.environment import Engine
-from dropgate.engine.support import Support, shipped_support
+from dropgate.engine.install.environment import Engine
+from dropgate.engine.install.support import Support, shipped_support
 from dropgate.findings import Finding, block, hold, note, some, warn
 from dropgate.fit.families import FAMILIES
-from dropgate.values import fingerprint
+from dropgate.runtime.values import fingerprint
 
 ROPE_NEEDS = {
     **dict.fromkeys(("default", "mrope", "proportional"), ()),

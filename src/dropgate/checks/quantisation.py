@@ -13,7 +13,7 @@ from dropgate.checkpoint.metadata import Checkpoint
 from dropgate.checkpoint.quantisation import FUSED, MIXED, Declaration, Form, Scheme
 from dropgate.checks.tensors import AGAIN
 from dropgate.config.flags import Flags
-from dropgate.engine.support import Support
+from dropgate.engine.install.support import Support
 from dropgate.findings import Finding, block, some, warn
 from dropgate.fit.inventory import DRAFT, LAYER, TOWER
 

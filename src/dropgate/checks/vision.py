@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Iterator
 
 from dropgate.checks.config import Facts
-from dropgate.engine.source_tables import Prefixes
-from dropgate.engine.support import Support, shipped_support
+from dropgate.engine.install.source_tables import Prefixes
+from dropgate.engine.install.support import Support, shipped_support
 from dropgate.findings import Finding, block, some, warn
 from dropgate.fit.inventory import DRAFT, TOWER
 

@@ -7,7 +7,6 @@ from typing import Annotated
 
 import typer
 
-from dropgate.build import build
 from dropgate.cli import (
     check,
     compare,
@@ -23,7 +22,8 @@ from dropgate.cli import (
     triage,
     upgrades,
 )
-from dropgate.processes import NO_TELEMETRY, collect_rarely
+from dropgate.runtime.build import build
+from dropgate.runtime.processes import NO_TELEMETRY, collect_rarely
 
 app = typer.Typer(
     help="Triage new LLM checkpoints: does it fit, does it work, is it good?\n\n"

@@ -47,7 +47,7 @@ def check(
         own = Flags.of(chat_template=read_text(template) if template else None)
         settings = replace(settings, slot=settings.slot.model_copy(update={"needs": needs}), flags=settings.flags | own)
         if gpu:
-            from dropgate.operations.planning import on_card
+            from dropgate.pipeline.planning import on_card
 
             settings = on_card(settings, gpu)
         terminal.stage_began("checking")
@@ -80,7 +80,7 @@ def _template(settings: "Settings") -> list[Finding]:
 
 def _checkpoint(model: str, settings: "Settings", pull: bool) -> tuple[list[Finding], "Plan | None"]:
     from dropgate.checkpoint.source import parse_reference
-    from dropgate.pipeline.inspection import inspect, resolve
+    from dropgate.pipeline.stages.inspection import inspect, resolve
 
     def ended() -> bool:
         return any(finding.ends_run for finding in apply_waivers(findings, settings.slot.waive))
@@ -88,7 +88,7 @@ def _checkpoint(model: str, settings: "Settings", pull: bool) -> tuple[list[Find
     staged = inspect(resolve(parse_reference(model)).value, settings)
     checkpoint, findings, plan = staged.value.checkpoint, list(staged.findings), None
     if settings.exact and not ended():
-        from dropgate.pipeline.fitting import choose
+        from dropgate.pipeline.stages.fitting import choose
 
         chosen = choose(staged.value, settings)
         findings, plan = [*findings, *chosen.findings], next(iter(chosen.value.plans), None)

@@ -15,7 +15,7 @@ from dropgate.errors import InputError
 from dropgate.findings import Verdict, some, worst_first
 
 if TYPE_CHECKING:
-    from dropgate.evaluation.samples import Side
+    from dropgate.evaluation.logs.samples import Side
 
 SIDE = "A run (its id, the beginning of that, or latest), or a file or folder from lm_eval --log_samples."
 
@@ -47,7 +47,7 @@ def compare(
 ) -> None:
     """Hold a candidate's results against a baseline's, item by item."""
     with command(as_json=as_json, verbose=verbose) as terminal:
-        from dropgate.operations.compare import compare as compare_sides
+        from dropgate.compare.comparison import compare as compare_sides
 
         if margin is not None and not (re.fullmatch(r"\d*\.?\d+%?", margin) and 0 < float(margin.rstrip("%")) <= 100):
             raise InputError(f"--margin {margin} is not a number of points above 0, such as 2.")
@@ -74,7 +74,7 @@ def compare(
         shown += [*findings_view(result.findings), verdict_line(result.verdict, reason)]
         data = result.model_dump(mode="json")
         if report:
-            from dropgate.operations.compare_report import comparison_page
+            from dropgate.compare.report import comparison_page
 
             data["report"] = str(write_page(report, comparison_page(baseline, candidate, *sides, result)).absolute())
             shown.append(plain(f"The report is {report}"))
@@ -94,8 +94,8 @@ def _run_id(name: str) -> str:
 
 
 def _side(name: str, metric: str | None, filter_name: str | None) -> dict[str, "Side"]:
-    from dropgate.evaluation.samples import read_samples
-    from dropgate.operations.compare import read_run
+    from dropgate.compare.comparison import read_run
+    from dropgate.evaluation.logs.samples import read_samples
 
     if Path(name).exists():
         return read_samples(Path(name), metric, filter_name)

@@ -28,9 +28,9 @@ def runs(
     """List runs, newest first."""
     with command(as_json=as_json, verbose=verbose) as terminal:
         from dropgate.config.files import suggest
-        from dropgate.operations.activity import bring_up_to_date
-        from dropgate.registry.standing import State
+        from dropgate.outcome.standing import State
         from dropgate.registry.store import Registry
+        from dropgate.status.activity import bring_up_to_date
 
         registry, states = Registry(), [each.value for each in State]
         if state and (state := state.strip().lower().replace("-", " ").replace("_", " ")) not in states:
@@ -55,8 +55,8 @@ def logs(
 ) -> None:
     """Show a run's own log, and its engine's."""
     with command(as_json=as_json, verbose=verbose) as terminal:
-        from dropgate.operations.logs import begun, read_logs
         from dropgate.registry.store import Registry
+        from dropgate.status.logs import begun, read_logs
 
         found, last = begun(registry := Registry(), run, wait=follow), None
         texts: dict[str, str] = {}
@@ -75,8 +75,8 @@ def cancel(
 ) -> None:
     """Stop a run that is running or queued, on whichever host. It frees the card and promotes nothing."""
     with command(as_json=as_json, verbose=verbose) as terminal:
-        from dropgate.operations import deciding
         from dropgate.registry.store import Registry
+        from dropgate.status import deciding
 
         done = deciding.cancel(Registry(), run, reason)
         said = "has stopped" if done.stopped else "is cancelled, and stops as soon as its host hears of it"
@@ -91,8 +91,8 @@ def reject(
 ) -> None:
     """Turn down a pass that waits for approval."""
     with command(as_json=as_json, verbose=verbose) as terminal:
-        from dropgate.operations import deciding
         from dropgate.registry.store import Registry
+        from dropgate.status import deciding
 
         closed = deciding.reject(Registry(), run, reason)
         said = f"Run {closed.run_id} ({closed.name}) is rejected. If it is triaged again, it will wait for approval."

@@ -12,7 +12,7 @@ from dropgate.cli.terminal import command, plain
 from dropgate.config.files import encoding_of
 from dropgate.credentials import redact
 from dropgate.errors import InputError
-from dropgate.values import MIB
+from dropgate.runtime.values import MIB
 
 MOST_BYTES = 16 * MIB
 """Of a longer log only the end is read, which is where a process stops."""
@@ -32,7 +32,7 @@ def diagnose(
 ) -> None:
     """Say why vLLM stopped: the model, the card, the host, the flags, or unknown."""
     with command(as_json=as_json, verbose=verbose) as terminal:
-        from dropgate.engine.diagnosis import root_cause
+        from dropgate.engine.diagnosis.root_cause import root_cause
 
         if not (text := _end_of(log)).strip():
             raise InputError(f"{log} is empty.")

@@ -24,12 +24,12 @@ def doctor(
     """Check the site file, this machine's cards and compilers, the services, the disks and the hub token."""
     with command(as_json=as_json, verbose=verbose) as terminal:
         from dropgate.config.site import load_site
-        from dropgate.engine.environment import choose_engine
-        from dropgate.engine.toolchain import check_toolchain
+        from dropgate.doctor.host_check import examine
+        from dropgate.engine.install.environment import choose_engine
+        from dropgate.engine.install.toolchain import check_toolchain
         from dropgate.hardware.diagnosis import discrepancies
         from dropgate.hardware.machine import this_machine
         from dropgate.hardware.nvml import visible_devices
-        from dropgate.operations.doctor import examine
 
         site = load_site()
         machine, devices = this_machine(site), visible_devices()
@@ -37,7 +37,7 @@ def doctor(
         chosen = {name: choose_engine(each.engine, on_cpu=machine.card.is_cpu) for name, each in site.slots.items()}
         engines, report = {name: str(engine) for name, engine in chosen.items()}, None
         if boot:
-            from dropgate.operations.boot_check import check_boot
+            from dropgate.doctor.boot_check import check_boot
             from dropgate.pipeline.settings import load_settings
 
             report = check_boot(load_settings(slot or next(iter(site.slots)), quantize="none"))

@@ -37,7 +37,7 @@ def evaluate(
     with command(as_json=as_json, verbose=verbose) as terminal:
         from dropgate.config.site import load_site
         from dropgate.config.units import seconds_of
-        from dropgate.engine.remote import body_from, checked_url, checked_variable
+        from dropgate.engine.client.remote import body_from, checked_url, checked_variable
 
         try:
             url = checked_url(url)
@@ -52,8 +52,8 @@ def evaluate(
             raise InputError("--model is empty.", f"{url}/models lists the names.")
         site, fields, timeout_s = load_site(), body_from(body), seconds_of("--timeout", timeout)
         terminal.stage_began("loading the suite")
-        from dropgate.operations.evaluate import Order
-        from dropgate.operations.evaluate import evaluate as run
+        from dropgate.pipeline.remote import Order
+        from dropgate.pipeline.remote import evaluate as run
 
         order = Order(
             url, model, fields, suite, slot, base, thinking_tokens, concurrency, reuse, key_variable, timeout_s

@@ -28,8 +28,8 @@ def init(
     """Write a commented site file from what is on this machine."""
     with command(as_json=as_json, verbose=verbose) as terminal:
         from dropgate.config.site import load_site, site_path
+        from dropgate.fleet.systemd import write_units
         from dropgate.hardware.survey import first_site
-        from dropgate.operations.systemd import write_units
 
         path, text, steps = site_path(), first_site(slot), []
         if path.exists() and force:
@@ -51,9 +51,9 @@ def deploy(as_json: AsJson = False, verbose: Verbose = False) -> None:
     """Register the flows, their schedules and the work pool with the Prefect server."""
     with command(as_json=as_json, verbose=verbose) as terminal:
         from dropgate.config.site import load_site
+        from dropgate.config.tracking import is_shared
         from dropgate.fleet import deploying
         from dropgate.registry.hosts import tell
-        from dropgate.registry.location import is_shared
         from dropgate.registry.store import Registry
 
         deployed = deploying.deploy(site := load_site())
@@ -68,7 +68,7 @@ def worker() -> None:
     """Take work from the Prefect server, for as long as this runs."""
     with command(verbose=True), suppress(KeyboardInterrupt):
         from dropgate.config.site import load_site
-        from dropgate.operations.worker import work
+        from dropgate.fleet.worker import work
 
         work(load_site())
 
@@ -85,7 +85,7 @@ def watch(
         pause_s = seconds_of("--every", every)
         if not load_site().watches:
             raise InputError(f"{site_path()} has no watches.", "Add one, such as watches: [{models: Qwen/Qwen3*}]")
-        from dropgate.fleet.orchestrator import run_flow
+        from dropgate.orchestration.orchestrator import run_flow
 
         while pause_s:
             try:

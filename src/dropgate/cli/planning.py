@@ -45,11 +45,11 @@ def fit(
         as_stored, checkpoint = _setup(site, model, gpu or _own_gpu(site), vllm_version, context.args, exact=exact)
         setup = replace(as_stored, convert=quantize)
         if quantize and as_stored.model.stored:
-            from dropgate.operations.planning import to_become
+            from dropgate.pipeline.planning import to_become
 
             setup = to_become(as_stored, checkpoint, quantize)
         if exact:
-            from dropgate.operations.planning import plan_exactly
+            from dropgate.pipeline.planning import plan_exactly
 
             setup, plan = plan_exactly(setup, checkpoint, site, vllm_version)
         else:
@@ -133,7 +133,7 @@ def _setup(
     from dropgate.checkpoint.metadata import read_checkpoint, resolve
     from dropgate.checkpoint.source import parse_reference
     from dropgate.config.flags import Flags
-    from dropgate.engine.environment import DEFAULT_VERSION, release_of
+    from dropgate.engine.install.environment import DEFAULT_VERSION, release_of
     from dropgate.fit.releases import Release
     from dropgate.fit.setup import MODELLED_FLAGS, Model, Setup
 

@@ -13,7 +13,7 @@ from dropgate.cli.terminal import command, plain
 from dropgate.cli.views import outcome_view
 from dropgate.errors import InputError
 from dropgate.findings import Verdict
-from dropgate.processes import API_KEY
+from dropgate.runtime.processes import API_KEY
 
 
 def promote(
@@ -27,7 +27,7 @@ def promote(
     """Approve a run that passed, and make its candidate the slot's incumbent."""
     with command(as_json=as_json, verbose=verbose) as terminal:
         from dropgate.config.site import load_site
-        from dropgate.fleet.starting import start_flow
+        from dropgate.orchestration.starting import start_flow
         from dropgate.outcome.run import Outcome
         from dropgate.pipeline.approval import approvable
         from dropgate.registry.store import Registry
@@ -52,7 +52,7 @@ def rollback(
     """Put the version before the incumbent back in production."""
     with command(as_json=as_json, verbose=verbose) as terminal:
         from dropgate.config.site import load_site
-        from dropgate.registry.promotion import roll_back
+        from dropgate.registry.promotion.alias import roll_back
         from dropgate.registry.store import Registry
 
         site = load_site()
@@ -87,10 +87,10 @@ def serve(
 
         from filelock import Timeout
 
-        from dropgate.engine.bench import Bench
-        from dropgate.engine.lease import serving_on
-        from dropgate.registry import weights
-        from dropgate.registry.presentation import serve_command
+        from dropgate.engine.server.bench import Bench
+        from dropgate.engine.server.lease import serving_on
+        from dropgate.registry.promotion import weights
+        from dropgate.registry.runs.presentation import serve_command
         from dropgate.registry.store import Registry
         from dropgate.serving.front import find_haproxy
         from dropgate.serving.presence import folder_of, lock_of

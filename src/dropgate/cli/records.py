@@ -15,12 +15,12 @@ from dropgate import paths
 from dropgate.cli.options import AsJson, RunId, Verbose
 from dropgate.cli.status_view import activity_view, runs_view, slots_view
 from dropgate.cli.terminal import command, plain
+from dropgate.config.tracking import UI_PORT, has_own_server, tracking_uri, ui_address
 from dropgate.errors import InfrastructureError, InputError
-from dropgate.processes import Child, child_environment
-from dropgate.registry.location import UI_PORT, has_own_server, tracking_uri, ui_address
+from dropgate.runtime.processes import Child, child_environment
 
 if TYPE_CHECKING:
-    from dropgate.registry.history import History
+    from dropgate.registry.slots.history import History
 
 
 def status(
@@ -31,9 +31,9 @@ def status(
     """Show each slot's version, what is running, queued or waiting for approval, and the latest verdicts."""
     with command(as_json=as_json, verbose=verbose) as terminal:
         from dropgate.config.site import load_site
-        from dropgate.operations.activity import activity, bring_up_to_date
         from dropgate.registry.store import Registry
         from dropgate.serving.presence import not_served, with_true_states
+        from dropgate.status.activity import activity, bring_up_to_date
 
         site = load_site()
         bring_up_to_date(registry := Registry(site))
@@ -61,8 +61,8 @@ def report(
 ) -> None:
     """Write a run's report as one self-contained HTML file."""
     with command(as_json=as_json, verbose=verbose) as terminal:
-        from dropgate.registry.report import render
         from dropgate.registry.store import Registry
+        from dropgate.reports.report import render
 
         run = (registry := Registry()).listing.find(run)
         outcome = registry.runs.outcome(run)
@@ -88,9 +88,9 @@ def ui(
 ) -> None:
     """Open the MLflow UI on this home's verdicts."""
     with command(verbose=verbose) as terminal:
-        from dropgate.operations.activity import bring_up_to_date
-        from dropgate.registry.presentation import LEADERBOARD, WAITING
         from dropgate.registry.store import Registry
+        from dropgate.registry.views import LEADERBOARD, WAITING
+        from dropgate.status.activity import bring_up_to_date
 
         # Before the server starts, since it and a triage must not create the database at once.
         bring_up_to_date(registry := Registry())

@@ -10,12 +10,12 @@ from rich.console import RenderableType
 from dropgate.cli.terminal import plain
 from dropgate.cli.views import findings_view, table
 from dropgate.config.window import show_moment
-from dropgate.progress import duration
+from dropgate.runtime.progress import duration
 
 if TYPE_CHECKING:
-    from dropgate.operations.activity import Activity, Entry
-    from dropgate.registry.history import History
-    from dropgate.registry.listing import RunSummary
+    from dropgate.registry.runs.listing import RunSummary
+    from dropgate.registry.slots.history import History
+    from dropgate.status.activity import Activity, Entry
 
 SHORT_ID = 8
 

@@ -12,7 +12,7 @@ from dropgate.cli.views import table
 from dropgate.config.units import parse_count
 from dropgate.errors import InputError
 from dropgate.findings import Verdict
-from dropgate.values import GIB
+from dropgate.runtime.values import GIB
 
 
 def sweep(
@@ -33,9 +33,9 @@ def sweep(
     with command(as_json=as_json, verbose=verbose) as terminal:
         from dropgate.checkpoint.source import parse_reference
         from dropgate.config.site import load_site
-        from dropgate.fleet.starting import start_flow
+        from dropgate.orchestration.starting import start_flow
         from dropgate.outcome.sweep import SweepOutcome
-        from dropgate.pipeline.search import search_hours
+        from dropgate.pipeline.sweep.search import search_hours
 
         search_hours(load_site().sweep, search, budget)  # Refused here, before Prefect is started.
         folders = [parse_reference(model).is_folder for model in models or ()]
@@ -45,7 +45,7 @@ def sweep(
         outcome = SweepOutcome.model_validate(
             start_flow(load_site(), "sweep", SweepOutcome, parameters, here=here or any(folders), detach=False)
         )
-        from dropgate.pipeline.sweep_report import recommendations
+        from dropgate.pipeline.sweep.report import recommendations
 
         rows = [
             (
@@ -76,7 +76,7 @@ def export(
 ) -> None:
     """Write a run's converted checkpoint with a model card, ready for `hf upload`."""
     with command(as_json=as_json, verbose=verbose) as terminal:
-        from dropgate.operations.export import export_run
+        from dropgate.export.folder import export_run
         from dropgate.registry.store import Registry
 
         outcome = export_run(Registry(), run, folder, repo)
@@ -101,8 +101,8 @@ def gc(
             budget_bytes = 1
         if 0 < budget_bytes < 1000:  # A bare 500 would be bytes, and free everything.
             raise InputError(f"--budget {budget} is not a size.", "Write it as 500G, 800M or 0.")
-        from dropgate.operations.gc import collect
         from dropgate.registry.store import Registry
+        from dropgate.storage.gc import collect
 
         holdings = collect(Registry(), budget_bytes, dry_run=dry_run, keep=keep)
         freed, kept = (sum(h.size_bytes for h in holdings if h.freed == wanted) for wanted in (True, False))

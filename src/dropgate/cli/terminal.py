@@ -14,12 +14,12 @@ from rich.console import Console, RenderableType
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from dropgate import progress
 from dropgate.credentials import redact
 from dropgate.errors import DropgateError, InputError
 from dropgate.findings import Verdict, as_plain_text
-from dropgate.host_faults import host_fault
-from dropgate.progress import duration
+from dropgate.runtime import progress
+from dropgate.runtime.host_faults import host_fault
+from dropgate.runtime.progress import duration
 
 PLAIN_UPDATE_S = 20
 """How often progress is written where there is no terminal to redraw."""

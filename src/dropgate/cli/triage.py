@@ -9,12 +9,12 @@ from dropgate.cli.options import AsJson, Base, Detach, Here, Model, SlotName, Ve
 from dropgate.cli.terminal import Terminal, command, plain
 from dropgate.cli.views import cost_view, outcome_view
 from dropgate.findings import verdict_of
-from dropgate.processes import importing
+from dropgate.runtime.processes import importing
 
 if TYPE_CHECKING:
-    from dropgate.fleet.deployments import HandedOver
+    from dropgate.orchestration.deployments import HandedOver
     from dropgate.outcome.run import Outcome
-    from dropgate.pipeline.job import Job
+    from dropgate.pipeline.request import Job
 
 Quantize = Annotated[
     str | None, typer.Option(help="Convert it first: nvfp4-mixed, nvfp4, nvfp4a16, fp8...; auto, only to fit; or none.")
@@ -60,7 +60,7 @@ def adopt(
 
 
 def _triage(terminal: Terminal, model: str, detach: bool, **options: Any) -> NoReturn:
-    from dropgate.pipeline.job import plan_job
+    from dropgate.pipeline.request import plan_job
 
     job = plan_job(model, **options)  # Bad input is refused here, before Prefect is started.
     terminal.say(f"Triage of {job.reference.name} for slot {job.settings.slot_name}")
@@ -69,8 +69,8 @@ def _triage(terminal: Terminal, model: str, detach: bool, **options: Any) -> NoR
 
 def _dry_run(terminal: Terminal, model: str, **options: Any) -> NoReturn:
     """It exits with 0 unless what shows already would end the run."""
-    from dropgate.operations.dry_run import cost_of
-    from dropgate.pipeline.job import plan_job
+    from dropgate.pipeline.dry_run import cost_of
+    from dropgate.pipeline.request import plan_job
 
     terminal.stage_began("sizing it up")
     cost = cost_of(plan_job(model, **options))
@@ -80,7 +80,7 @@ def _dry_run(terminal: Terminal, model: str, **options: Any) -> NoReturn:
 
 def run_to_verdict(terminal: Terminal, flow: str, job: "Job", *, detach: bool) -> NoReturn:
     """Runs a flow that ends in a verdict, and shows that."""
-    from dropgate.fleet.starting import start_flow
+    from dropgate.orchestration.starting import start_flow
     from dropgate.outcome.run import Outcome
 
     terminal.stage_began("starting Prefect")
@@ -91,15 +91,15 @@ def run_to_verdict(terminal: Terminal, flow: str, job: "Job", *, detach: bool) -
 
 
 def _begin(job: "Job") -> None:
-    from dropgate.fleet.orchestrator import load_flow
+    from dropgate.orchestration.orchestrator import load_flow
     from dropgate.pipeline.head_start import found_a_fault
-    from dropgate.pipeline.inspection import look_at_once
+    from dropgate.pipeline.stages.inspection import look_at_once
 
     with importing():
         look_at_once(job.reference, job.exactly().settings)
         load_flow("triage")
-        from dropgate.evaluation.harness import import_harness
-        from dropgate.pipeline.baseline import on_slots_engine
+        from dropgate.evaluation.dataset.harness import import_harness
+        from dropgate.pipeline.stages.baseline import on_slots_engine
 
         on_slots_engine(job)  # Opens MLflow, which then stays open.
         if not found_a_fault("inspect"):
@@ -107,7 +107,7 @@ def _begin(job: "Job") -> None:
 
 
 def show_verdict(terminal: Terminal, outcome: "Outcome | HandedOver") -> NoReturn:
-    from dropgate.fleet.deployments import HandedOver
+    from dropgate.orchestration.deployments import HandedOver
 
     if isinstance(outcome, HandedOver):
         terminal.answer(outcome.model_dump(mode="json"), plain(outcome))

@@ -29,7 +29,7 @@ def rehearse(
     """Run the slot's incumbent on another engine, driver or flags, and hold it against the old ones."""
     with command(as_json=as_json, verbose=verbose) as terminal:
         seconds_of("--soak", soak)
-        from dropgate.pipeline.rehearsal import plan_rehearsal
+        from dropgate.pipeline.rehearsal.stages import plan_rehearsal
 
         job = plan_rehearsal(slot, vllm_version, vllm_arg, soak, here).job
         run_to_verdict(terminal, "rehearse", job, detach=detach)
@@ -46,10 +46,10 @@ def loadtest(
 ) -> None:
     """Measure the served slot's speed, on its production host. The exit code is 1 if a target is missed."""
     with command(as_json=as_json, verbose=verbose) as terminal:
-        from dropgate.evaluation.prompts import read_prompts
-        from dropgate.fleet.deployments import HandedOver
-        from dropgate.fleet.starting import start_flow
+        from dropgate.evaluation.dataset.prompts import read_prompts
         from dropgate.loadtest.figures import LoadTest
+        from dropgate.orchestration.deployments import HandedOver
+        from dropgate.orchestration.starting import start_flow
         from dropgate.pipeline.settings import load_settings
 
         settings = load_settings(slot)

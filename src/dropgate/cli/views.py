@@ -8,14 +8,14 @@ from rich.table import Table
 from rich.text import Text
 
 from dropgate.cli.terminal import plain
+from dropgate.config.tracking import has_own_server
 from dropgate.findings import Finding, worst_first
-from dropgate.progress import duration
-from dropgate.registry.location import has_own_server
+from dropgate.runtime.progress import duration
 
 if TYPE_CHECKING:
     from dropgate.gate.task import TaskResult
-    from dropgate.operations.dry_run import Cost
     from dropgate.outcome.run import Outcome
+    from dropgate.pipeline.dry_run import Cost
 
 COLOURS = {"pass": "green", "fail": "red", "inconclusive": "yellow", "error": "magenta"}
 COLOURS |= {"block": "red", "hold": "yellow", "warn": "yellow", "note": "dim"}

@@ -8,7 +8,7 @@ from dropgate import paths
 from dropgate.config.files import open_text, suggest
 from dropgate.config.rows import json_rows
 from dropgate.errors import InputError
-from dropgate.values import GIB
+from dropgate.runtime.values import GIB
 
 Conversation = list[dict[str, str]]
 MAX_FILE_BYTES = 4 * GIB

@@ -14,7 +14,7 @@ import yaml
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from dropgate.errors import InputError
-from dropgate.values import MIB, Frozen
+from dropgate.runtime.values import MIB, Frozen
 
 MAX_CONFIG_BYTES = MIB
 MAX_NODES = 100_000

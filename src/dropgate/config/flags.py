@@ -13,7 +13,7 @@ from dropgate.config.files import read_text
 from dropgate.config.units import parse_count
 from dropgate.credentials import has_credentials
 from dropgate.errors import InputError
-from dropgate.values import Frozen
+from dropgate.runtime.values import Frozen
 
 SHORT = {
     "-tp": "--tensor-parallel-size",

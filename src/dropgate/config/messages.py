@@ -13,7 +13,7 @@ from dropgate.config.conversations import ROLES
 from dropgate.config.files import open_text, suggest
 from dropgate.config.rows import decoded, read_table
 from dropgate.errors import InputError
-from dropgate.values import MIB
+from dropgate.runtime.values import MIB
 
 MAX_IMAGE_BYTES = 20 * MIB
 Turn = dict[str, Any]

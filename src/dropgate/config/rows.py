@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 from dropgate.config.files import read_text
 from dropgate.errors import InputError
 from dropgate.findings import some
-from dropgate.values import MIB
+from dropgate.runtime.values import MIB
 
 MAX_DATA_BYTES = 1024 * MIB
 DELIMITERS = ",;\t|"

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Literal
 
-from dropgate import paths, progress
+from dropgate import paths
 from dropgate.config.conversations import Conversation, conversation_of, read_conversations
 from dropgate.config.site import CalibrationChoice
-from dropgate.damage import read_stored
 from dropgate.errors import InputError, TransientError
-from dropgate.values import Frozen, fingerprint
+from dropgate.runtime import progress
+from dropgate.runtime.damage import read_stored
+from dropgate.runtime.values import Frozen, fingerprint
 
 FALLBACK = "dropgate's small built-in set"
 PUBLIC = {"dataset": "HuggingFaceH4/ultrachat_200k", "split": "train_sft", "revision": None, "column": None}

@@ -16,7 +16,7 @@ from typing import Any
 
 import psutil
 
-from dropgate import environments, paths, progress
+from dropgate import paths
 from dropgate.checkpoint.config import ModelConfig
 from dropgate.checkpoint.headers import read_shard
 from dropgate.checkpoint.metadata import Checkpoint
@@ -26,11 +26,12 @@ from dropgate.conversion.layout import REWRITTEN, Layout
 from dropgate.conversion.matrices import fused
 from dropgate.conversion.mixing import Sensitivity
 from dropgate.conversion.recipe import Recipe
-from dropgate.damage import read_stored
-from dropgate.engine.diagnosis import root_cause
+from dropgate.engine.diagnosis.root_cause import root_cause
 from dropgate.errors import InfrastructureError
-from dropgate.processes import Child, child_environment
-from dropgate.values import GIB, fingerprint
+from dropgate.runtime import environments, progress
+from dropgate.runtime.damage import read_stored
+from dropgate.runtime.processes import Child, child_environment
+from dropgate.runtime.values import GIB, fingerprint
 
 CONVERTER = "llmcompressor-0.15.0"
 REQUIREMENTS = ("llmcompressor==0.15.0", "torch==2.13.0")

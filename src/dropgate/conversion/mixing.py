@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from dropgate.fit.inventory import LAYER
-from dropgate.values import Frozen
+from dropgate.runtime.values import Frozen
 
 
 class Cost(Frozen):

@@ -13,10 +13,10 @@ from dropgate.checkpoint.scan import holding, scan
 from dropgate.checks.files import check_files
 from dropgate.conversion.converter import CONVERTER, Order, check_room, run_converter
 from dropgate.conversion.verify import Facts, verify
-from dropgate.damage import read_stored
 from dropgate.errors import InfrastructureError
 from dropgate.findings import Finding
-from dropgate.values import Frozen
+from dropgate.runtime.damage import read_stored
+from dropgate.runtime.values import Frozen
 
 MANIFEST = "dropgate.json"
 

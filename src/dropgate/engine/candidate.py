@@ -3,8 +3,8 @@
 from typing import Any, Literal, Self
 
 from dropgate.config.flags import Flags
-from dropgate.engine.environment import Engine
-from dropgate.values import Frozen, fingerprint
+from dropgate.engine.install.environment import Engine
+from dropgate.runtime.values import Frozen, fingerprint
 
 
 class Sampling(Frozen):

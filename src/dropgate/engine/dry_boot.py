@@ -11,20 +11,21 @@ from typing import Literal
 
 import psutil
 
-from dropgate import paths, progress
+from dropgate import paths
 from dropgate.checkpoint.companions import ADAPTERS, Companions, at_folders
 from dropgate.checkpoint.metadata import Checkpoint
 from dropgate.config.catalogue import Card
 from dropgate.config.flags import Flags
-from dropgate.damage import read_stored
-from dropgate.engine.causes import AGAIN
-from dropgate.engine.diagnosis import RootCause, root_cause
-from dropgate.engine.environment import Engine, engine_python
-from dropgate.engine.toolchain import compiler_settings
+from dropgate.engine.diagnosis.causes import AGAIN
+from dropgate.engine.diagnosis.root_cause import RootCause, root_cause
+from dropgate.engine.install.environment import Engine, engine_python
+from dropgate.engine.install.toolchain import compiler_settings
 from dropgate.errors import DropgateError
 from dropgate.fit.measured import Measured
-from dropgate.processes import Child, child_environment
-from dropgate.values import GIB, Frozen, fingerprint
+from dropgate.runtime import progress
+from dropgate.runtime.damage import read_stored
+from dropgate.runtime.processes import Child, child_environment
+from dropgate.runtime.values import GIB, Frozen, fingerprint
 
 INSIDE = Path(__file__).with_name("dry")
 LIMIT_S = 300

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from dropgate.errors import InfrastructureError
-from dropgate.values import GIB, MIB
+from dropgate.runtime.values import GIB, MIB
 
 CPU_LIMIT_S = 10
 WALL_LIMIT_S = 60

@@ -12,7 +12,7 @@ from dropgate.evaluation.requests import Request
 from dropgate.gate.task import Score
 
 if TYPE_CHECKING:
-    from dropgate.evaluation.runner import Tally
+    from dropgate.evaluation.runner.loop import Tally
 
 FILE_NAME = "flips.json"
 MOST_FLIPS = 2000

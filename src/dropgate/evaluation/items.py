@@ -8,10 +8,10 @@ from typing import Any
 from pydantic import Field
 
 from dropgate.errors import InputError
-from dropgate.evaluation.grading.matches import Demand, Question, mark, unread_shares
 from dropgate.evaluation.requests import Reply
+from dropgate.evaluation.scorers.matches import Demand, Question, mark, unread_shares
 from dropgate.gate.task import Score
-from dropgate.values import Frozen
+from dropgate.runtime.values import Frozen
 
 FORMAT = 1
 FILE_NAME = "items.jsonl"

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from dropgate.config.messages import has_image, text_of
-from dropgate.values import Frozen, fingerprint
+from dropgate.runtime.values import Frozen, fingerprint
 
 REQUEST_FORMAT = 1
 """Raise it when the way of asking changes, so that older replies are not reused."""

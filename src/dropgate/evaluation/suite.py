@@ -9,7 +9,7 @@ from dropgate import paths
 from dropgate.config.files import Section, added_key, load_yaml, suggest
 from dropgate.config.site import Lower, NearFile, site_path
 from dropgate.config.units import Count, Points, Share
-from dropgate.engine.remote import checked_url, checked_variable
+from dropgate.engine.client.remote import checked_url, checked_variable
 from dropgate.errors import InputError
 
 Match = Literal["exact", "contains", "number", "math", "choice", "regex", "json", "judge"]

@@ -9,7 +9,7 @@ from pydantic import Field
 from dropgate.fit.plan import Plan, make_plan
 from dropgate.fit.setup import Setup
 from dropgate.fit.weights import unmeasured
-from dropgate.values import Frozen
+from dropgate.runtime.values import Frozen
 
 USEFUL_LENGTH = 2048
 MORE_CARDS = (2, 4, 8, 16)

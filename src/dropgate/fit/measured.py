@@ -4,7 +4,7 @@ import bisect
 import math
 from dataclasses import dataclass
 
-from dropgate.values import Frozen
+from dropgate.runtime.values import Frozen
 
 
 class Measured(Frozen):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from dropgate.fit.layers import Experts, LatentAttention
 from dropgate.fit.setup import Setup
-from dropgate.values import GIB
+from dropgate.runtime.values import GIB
 
 SAMPLER_BYTES_PER_LOGIT = 12.4
 """Three float32 copies and a mask, on top of the logits themselves."""

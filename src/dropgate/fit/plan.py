@@ -13,7 +13,7 @@ from dropgate.fit.overhead import overhead
 from dropgate.fit.releases import CALIBRATED
 from dropgate.fit.setup import Setup
 from dropgate.fit.weights import weight_bytes
-from dropgate.values import GIB, Frozen
+from dropgate.runtime.values import GIB, Frozen
 
 Answer = Literal["fits", "marginal", "does-not-fit", "impossible"]
 AnyLayout = Layout | MeasuredLayout

@@ -7,7 +7,7 @@ from dropgate.config.catalogue import Card
 from dropgate.fit.advice import MORE_CARDS, layout_flags, smaller_precisions, spread
 from dropgate.fit.plan import Plan, make_plan
 from dropgate.fit.setup import Setup
-from dropgate.values import Frozen
+from dropgate.runtime.values import Frozen
 
 
 class Option(Frozen):

@@ -6,7 +6,7 @@ from dataclasses import replace
 from dropgate.fit.inventory import Lot
 from dropgate.fit.layers import Attention, Experts, LatentAttention
 from dropgate.fit.setup import Setup
-from dropgate.values import GIB
+from dropgate.runtime.values import GIB
 
 
 def weight_bytes(setup: Setup, stage: range) -> float:

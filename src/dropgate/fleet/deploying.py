@@ -17,8 +17,8 @@ from dropgate import paths
 from dropgate.config.queues import POOL
 from dropgate.config.site import Site
 from dropgate.errors import InputError
-from dropgate.fleet.orchestrator import check_server, load_flow
-from dropgate.values import Frozen
+from dropgate.orchestration.orchestrator import check_server, load_flow
+from dropgate.runtime.values import Frozen
 
 REQUEUE = "dropgate: queue a silent run again"
 """An automation of format 1's deployments, which would queue runs again beside `liveness.py`."""

@@ -8,9 +8,9 @@ import threading
 import time
 from uuid import UUID
 
-from dropgate import progress
-from dropgate.fleet.orchestrator import WORKERS_RUN
-from dropgate.processes import collect_rarely
+from dropgate.orchestration.orchestrator import WORKERS_RUN
+from dropgate.runtime import progress
+from dropgate.runtime.processes import collect_rarely
 
 
 def _die_with(worker: int) -> None:
@@ -22,7 +22,7 @@ def _die_with(worker: int) -> None:
 if __name__ == "__main__":
     collect_rarely()
     threading.Thread(target=_die_with, args=(os.getppid(),), daemon=True).start()
-    from dropgate.fleet.liveness import beat  # It imports Prefect, which takes seconds.
+    from dropgate.orchestration.liveness import beat  # It imports Prefect, which takes seconds.
 
     threading.Thread(target=beat, args=(UUID(os.environ[WORKERS_RUN]),), daemon=True).start()
     progress.log.setLevel(logging.INFO)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Literal
 
 from dropgate.findings import Finding, block, hold
-from dropgate.values import Frozen
+from dropgate.runtime.values import Frozen
 
 Part = Literal["prefill", "decode", "full-context"]
 TOP = 20

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from dropgate.gate.task import Score
-from dropgate.values import Frozen
+from dropgate.runtime.values import Frozen
 
 FLIP_CHANCE = 0.18
 """Of an item of which only the baseline's score is known."""

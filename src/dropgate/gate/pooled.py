@@ -7,7 +7,7 @@ import numpy as np
 
 from dropgate.gate.paired import ALPHA, Differences, p_value_of_drop
 from dropgate.gate.task import EPSILON, Rule
-from dropgate.values import Frozen
+from dropgate.runtime.values import Frozen
 
 SURE = 0.01
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from dropgate.findings import Finding, block, hold, warn
-from dropgate.values import Frozen
+from dropgate.runtime.values import Frozen
 
 MOST_ERRORS_SHARE = 0.001
 MOST_GROWTH_SHARE = 0.1

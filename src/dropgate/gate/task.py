@@ -9,7 +9,7 @@ from pydantic import computed_field, model_validator
 
 from dropgate.findings import Verdict
 from dropgate.gate.paired import ALPHA, Differences, Z, interval, p_value_of_drop
-from dropgate.values import Frozen
+from dropgate.runtime.values import Frozen
 
 Strictness = Literal["default", "strict", "better"]
 Cause = Literal["", "below-floor", "regression", "uncertain", "cut-while-reasoning", "unparsed", "nothing-right"]

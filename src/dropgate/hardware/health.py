@@ -8,7 +8,7 @@ from typing import Self
 from dropgate.errors import InfrastructureError
 from dropgate.findings import Finding, warn
 from dropgate.hardware.nvml import Reading, read_sensors
-from dropgate.values import Frozen
+from dropgate.runtime.values import Frozen
 
 EVERY_S = 5.0
 THROTTLED_SHARE = 0.05

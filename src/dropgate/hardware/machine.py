@@ -9,7 +9,7 @@ from dropgate.config.catalogue import Card
 from dropgate.config.flags import Flags
 from dropgate.config.site import Host, Site, Slot
 from dropgate.hardware.nvml import visible_devices
-from dropgate.values import GIB, Frozen
+from dropgate.runtime.values import GIB, Frozen
 
 CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 

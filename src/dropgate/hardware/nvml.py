@@ -10,7 +10,7 @@ from typing import Any
 import pynvml
 
 from dropgate.errors import InfrastructureError
-from dropgate.values import GIB, Frozen
+from dropgate.runtime.values import GIB, Frozen
 
 THROTTLING = (
     pynvml.nvmlClocksEventReasonHwSlowdown

@@ -9,19 +9,20 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from dropgate import paths, progress
+from dropgate import paths
 from dropgate.config.queues import host_queue
-from dropgate.engine.bench import Bench
-from dropgate.engine.client import Endpoint, is_healthy
-from dropgate.engine.diagnosis import root_cause
-from dropgate.engine.environment import engine_python
-from dropgate.engine.lease import check_window
+from dropgate.engine.client.api import Endpoint, is_healthy
+from dropgate.engine.diagnosis.root_cause import root_cause
+from dropgate.engine.install.environment import engine_python
+from dropgate.engine.server.bench import Bench
+from dropgate.engine.server.lease import check_window
 from dropgate.errors import ElsewhereError, InfrastructureError, InputError
-from dropgate.evaluation.prompts import as_text, read_prompts
+from dropgate.evaluation.dataset.prompts import as_text, read_prompts
 from dropgate.loadtest.figures import Level, LoadTest, judge_targets
 from dropgate.pipeline.settings import Settings
-from dropgate.processes import API_KEY, Child, child_environment
 from dropgate.registry.store import Registry
+from dropgate.runtime import progress
+from dropgate.runtime.processes import API_KEY, Child, child_environment
 from dropgate.serving.release import Release, bring_up, prepare_release
 from dropgate.serving.service import last_served
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, Self
 
 from dropgate.config.site import Targets
-from dropgate.values import Frozen
+from dropgate.runtime.values import Frozen
 
 TIMES = {"ttft": "ttft", "itl": "itl", "latency": "e2el"}
 """Our names, and those of vLLM's benchmark."""

@@ -4,11 +4,12 @@ import shutil
 import time
 from pathlib import Path
 
-from dropgate import paths, progress
+from dropgate import paths
 from dropgate.errors import TransientError
 from dropgate.loadtest.figures import LoadTest
-from dropgate.registry.markdown import as_markdown_text
 from dropgate.registry.store import Registry
+from dropgate.reports.markdown import as_markdown_text
+from dropgate.runtime import progress
 
 
 def publish(registry: Registry, test: LoadTest, folder: Path) -> LoadTest:

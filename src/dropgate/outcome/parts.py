@@ -6,17 +6,16 @@ from pydantic import Field
 
 from dropgate.config.flags import Flags
 from dropgate.engine.candidate import Candidate
-from dropgate.engine.log import BootFigures
-from dropgate.evaluation.pace import Pace
-from dropgate.findings import Finding, Verdict
+from dropgate.engine.diagnosis.log import BootFigures
+from dropgate.evaluation.runner.pace import Pace
+from dropgate.findings import Finding, Part, Verdict
 from dropgate.fit.plan import Plan
 from dropgate.gate.drift import Divergence, Drift, WeighedDrift
 from dropgate.gate.pooled import Pooled
 from dropgate.gate.soak import Soak
 from dropgate.gate.task import TaskResult
 from dropgate.hardware.health import Health
-from dropgate.staged import Part
-from dropgate.values import Frozen
+from dropgate.runtime.values import Frozen
 
 
 class StageTime(Frozen):
@@ -96,7 +95,7 @@ class Boot(Part):
     """The verdict rests on stored evidence alone; the candidate was not booted."""
 
 
-class EvidenceKeys(Part):
+class CacheKeys(Part):
     evidence: str | None = None
     baseline_evidence: str | None = None
     reference: str | None = None

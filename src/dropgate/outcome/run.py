@@ -10,10 +10,9 @@ from pydantic import ConfigDict, Field, field_validator
 from dropgate.credentials import redact
 from dropgate.engine.candidate import NEUTRAL_SAMPLING
 from dropgate.errors import DropgateError, InputError
-from dropgate.findings import Finding, Severity, Verdict, worst_first
+from dropgate.findings import Finding, Part, Severity, Verdict, given_fields, worst_first
 from dropgate.outcome import parts
 from dropgate.outcome.parts import Conclusion
-from dropgate.staged import Part, given_fields
 
 FORMAT = 1
 FILE_NAME = "outcome.json"
@@ -22,7 +21,7 @@ NEED_APPROVAL = ("certain-loss", "no-floors", "serves-less")
 
 class Outcome(
     parts.Parameters,
-    parts.EvidenceKeys,
+    parts.CacheKeys,
     parts.Incumbent,
     parts.Boot,
     parts.Plans,

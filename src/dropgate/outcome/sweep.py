@@ -4,7 +4,7 @@ import statistics
 
 from dropgate.findings import Verdict
 from dropgate.outcome.run import Outcome
-from dropgate.values import Frozen
+from dropgate.runtime.values import Frozen
 
 
 class Variant(Frozen):

@@ -2,25 +2,25 @@
 
 from functools import partial
 
-from dropgate import progress
 from dropgate.config.queues import BENCH, errand_queue, host_queue
 from dropgate.config.site import Site
 from dropgate.errors import ElsewhereError, InputError
 from dropgate.findings import Verdict
-from dropgate.fleet.deployments import find_deployment
-from dropgate.fleet.orchestrator import load_flow
 from dropgate.gate.explain import certain_losses
+from dropgate.orchestration.deployments import find_deployment
+from dropgate.orchestration.orchestrator import load_flow
 from dropgate.outcome.run import Outcome
 from dropgate.pipeline.regrading import graded_as_today
 from dropgate.pipeline.settings import site_as_it_is_now
 from dropgate.pipeline.terms import terms_of
-from dropgate.registry import promotion, weights
 from dropgate.registry.outbox import deliver_abandoned
+from dropgate.registry.promotion import alias, weights
 from dropgate.registry.store import Registry
+from dropgate.runtime import progress
 
 
 def approvable(registry: Registry, run_id: str, accept: str | None) -> Outcome:
-    promotion.refuse_sandbox(registry.site)
+    alias.refuse_sandbox(registry.site)
     deliver_abandoned(registry)
     outcome = registry.runs.outcome(run_id)
     if outcome.verdict in (Verdict.FAIL, Verdict.ERROR):
@@ -50,7 +50,7 @@ def on_current_terms(outcome: Outcome, site: Site) -> bool:
 def still_stands(outcome: Outcome, then: Site) -> bool:
     """Whether no edit since `then` was read has changed the terms, or who may promote. It is asked under the lock."""
     now, name = site_as_it_is_now(), outcome.slot
-    promotion.refuse_sandbox(now)
+    alias.refuse_sandbox(now)
     _refuse_unknown_bench(outcome, now)
     if name not in then.slots:
         return name not in now.slots
@@ -67,9 +67,7 @@ def approve(registry: Registry, outcome: Outcome, accept: str | None, by: str | 
         message = f"Its weights are only on {outcome.host}, which must publish them."
         raise ElsewhereError(message, "Run the command there.", queue=errand_queue(outcome.host))
     stands = partial(still_stands, outcome, registry.site)
-    staged = promotion.promote(
-        registry, outcome, accept=accept or "", by=by or registry.site.this_user(), stands=stands
-    )
+    staged = alias.promote(registry, outcome, accept=accept or "", by=by or registry.site.this_user(), stands=stands)
     outcome = outcome.having(*staged.parts)
     if outcome.promoted:
         registry.runs.log(outcome, None)

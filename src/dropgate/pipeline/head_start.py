@@ -7,7 +7,7 @@ from inspect import unwrap
 from threading import Thread
 from typing import Any, ParamSpec, TypeVar
 
-from dropgate.staged import Staged
+from dropgate.findings import Staged
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -1,8 +1,8 @@
 """What people are told of a verdict."""
 
 from dropgate.outcome.run import Outcome
-from dropgate.registry.report import address_alone
-from dropgate.registry.standing import at_its_end
+from dropgate.outcome.standing import at_its_end
+from dropgate.reports.report import address_alone
 
 FIELDS = {"kind", "verdict", "model", "commit", "slot", "stage", "reason", "promoted", "run_id", "url"}
 

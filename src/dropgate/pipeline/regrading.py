@@ -2,7 +2,7 @@
 
 from dropgate.config.site import site_path
 from dropgate.evaluation import items
-from dropgate.evaluation.grading.matches import VERSION
+from dropgate.evaluation.scorers.matches import VERSION
 from dropgate.evaluation.suite import find_suite, load_suite
 from dropgate.outcome.run import Outcome
 from dropgate.pipeline.shared_replies import BASELINE_FILE

@@ -17,28 +17,27 @@ from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
 from prefect.runtime import flow_run
 
-from dropgate import cancelling, progress, stopping
-from dropgate.engine.bench import Bench
-from dropgate.engine.lease import check_window
+from dropgate.engine.server.bench import Bench
+from dropgate.engine.server.lease import check_window
 from dropgate.errors import CancelledError, DropgateError, ElsewhereError, InputError, TransientError
-from dropgate.findings import Finding, Verdict, apply_waivers, block, verdict_of
-from dropgate.fleet.liveness import withdrawn, worker_tags
-from dropgate.fleet.notifying import notify
-from dropgate.host_faults import host_fault
+from dropgate.findings import Finding, Part, Staged, Verdict, apply_waivers, block, verdict_of
+from dropgate.orchestration.liveness import withdrawn, worker_tags
+from dropgate.orchestration.notifying import notify
 from dropgate.outcome.parts import Conclusion, Course, Delivery, Endurance, StageTime
 from dropgate.outcome.run import Outcome, UnjudgedError
+from dropgate.outcome.standing import RUNNING
 from dropgate.pipeline.approval import still_stands
-from dropgate.pipeline.card import release_card, witness_for
-from dropgate.pipeline.job import WAITS, Job
+from dropgate.pipeline.finalize import release_card, witness_for
 from dropgate.pipeline.notification import notification
+from dropgate.pipeline.request import WAITS, Job
 from dropgate.pipeline.terms import terms_of
-from dropgate.registry import promotion
 from dropgate.registry.live import LiveRun
-from dropgate.registry.markdown import run_description
 from dropgate.registry.outbox import Envelope, deliver_abandoned
-from dropgate.registry.standing import RUNNING
+from dropgate.registry.promotion import alias
 from dropgate.registry.store import Registry
-from dropgate.staged import Part, Staged
+from dropgate.reports.markdown import run_description
+from dropgate.runtime import cancellation, progress
+from dropgate.runtime.host_faults import host_fault
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -98,12 +97,12 @@ class Run:
     def _end(self, error: BaseException | None) -> bool:
         cut_short, error = error is not None, None if isinstance(error, _Ended) else error
         self.outcome, error = release_card(self.bench, self._job.settings, self.outcome, error)
-        if stopping.asked() and isinstance(error, Exception | None):
+        if cancellation.signalled() and isinstance(error, Exception | None):
             error = KeyboardInterrupt()
         self._live.listen()
         self._learn_id()
-        if cancelling.reason() and isinstance(error, Exception | None):
-            error = CancelledError(cancelling.reason())
+        if cancellation.reason() and isinstance(error, Exception | None):
+            error = CancelledError(cancellation.reason())
         if isinstance(error, InputError) and not (self.outcome.boot or self.bench.window_closed):
             self._live.withdraw()
             self._envelope.discard()
@@ -116,10 +115,10 @@ class Run:
         progress.now.note(f"{self.outcome.verdict.value}: {self.outcome.reason}")
         if error is not None and not isinstance(error, Exception):
             self._leave_interrupted()
-            stopping.check()
+            cancellation.check_signal()
             return False
         self._finish()
-        stopping.check()
+        cancellation.check_signal()
         if not (isinstance(error, ElsewhereError | CancelledError) or self.outcome.overtaken or self._job.screens):
             self._announce()
         if self.outcome.verdict is Verdict.ERROR:
@@ -128,7 +127,7 @@ class Run:
 
     def stage(self, function: Callable[P, Staged[T]], *args: P.args, **kwargs: P.kwargs) -> T:
         def work() -> Staged[T]:
-            with cancelling.interruptible():
+            with cancellation.interruptible():
                 return function(*args, **kwargs)
 
         if not self._failing:
@@ -186,7 +185,7 @@ class Run:
         progress.stage_began(name)
         began, summary, ok = time.monotonic(), "did not finish", False
         try:
-            stopping.check()
+            cancellation.check_signal()
             staged = runnable()()
             findings = apply_waivers(staged.findings, self._job.settings.slot.waive)
             new = tuple(finding for finding in findings if finding not in self.outcome.findings)  # Stages may recur.
@@ -245,7 +244,7 @@ class Run:
             return Staged(None, "cancelled", parts=(Conclusion(next_step=f"Not promoted. {why}"),))
         stands = partial(still_stands, self.outcome, site)
         asked_s = flow_run.scheduled_start_time.timestamp()
-        return promotion.promote(self.registry, self.outcome, by=by, asked_s=asked_s, stands=stands)
+        return alias.promote(self.registry, self.outcome, by=by, asked_s=asked_s, stands=stands)
 
     def _announce(self) -> None:
         outcome, settings = self.outcome, self._job.settings

@@ -1,17 +1,18 @@
 """The site, the slot, this machine and the command's flags: worked out once for a run, and passed down."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from dropgate.config.flags import Flags
 from dropgate.config.site import EngineChoice, Site, Slot, load_site
 from dropgate.conversion.recipe import Recipe, load_recipe
-from dropgate.engine.environment import Engine, choose_engine
-from dropgate.errors import InputError
+from dropgate.engine.install.environment import Engine, choose_engine
+from dropgate.errors import InputError, OverBudgetError
+from dropgate.findings import Finding, hold
 from dropgate.hardware.machine import Machine, production_machine, this_machine
-from dropgate.registry.version import Version
-from dropgate.values import fingerprint
+from dropgate.registry.slots.version import Version
+from dropgate.runtime.values import fingerprint
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Settings:
     recipe: Recipe | None = None
     exact: bool = False
     """Plans for cards come from dry boots. Those for a CPU never do: its real boot costs little more."""
-    incumbents_context: int = 0
+    incumbents_context: int = field(default=0, compare=False)
 
     @property
     def dry_boots(self) -> bool:
@@ -91,3 +92,8 @@ def load_settings(
 def site_as_it_is_now() -> Site:
     """The file may have been edited during the run."""
     return load_site()
+
+
+def over_budget(settings: Settings, spent: OverBudgetError, whose: str = "the candidate's") -> Finding:
+    message = f"The budget of {settings.slot.budget:.3g} h ran out in {whose} turn: {spent.message}"
+    return hold("over-budget", message, "Run it again, without --fresh: it goes on from there.", halts=True)

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Literal
 
-from dropgate import progress
 from dropgate.errors import DropgateError
 from dropgate.evaluation import items
+from dropgate.evaluation.cache import DEATHS_FILE, Deaths, ResponseCache
 from dropgate.evaluation.requests import Reply
-from dropgate.evaluation.runner import Tally
-from dropgate.evaluation.store import DEATHS_FILE, Deaths, Evidence
-from dropgate.pipeline.job import Job
+from dropgate.evaluation.runner.loop import Tally
+from dropgate.pipeline.request import Job
 from dropgate.registry.store import Registry
-from dropgate.values import Frozen
+from dropgate.runtime import progress
+from dropgate.runtime.values import Frozen
 
 BASELINE_FILE = "baseline_items.jsonl"
 BASELINE_DEATHS_FILE = "baseline_deaths.json"
@@ -27,7 +27,7 @@ class Progress(Frozen):
     deaths: Deaths = Deaths()
 
 
-def fetch_replies(registry: Registry, tally: Tally, evidence: Evidence) -> None:
+def fetch_replies(registry: Registry, tally: Tally, evidence: ResponseCache) -> None:
     places = (("baseline_evidence", BASELINE_FILE, BASELINE_DEATHS_FILE), ("evidence", items.FILE_NAME, DEATHS_FILE))
     for tag, name, deaths in places:
         for run in [] if tally.gate.settled else registry.runs.recent(RUNS_SEARCHED, **{tag: evidence.key}):
@@ -48,7 +48,7 @@ def replies_of(registry: Registry, run_id: str, name: str = items.FILE_NAME) -> 
 
 
 @contextmanager
-def sharing(job: Job, registry: Registry, tally: Tally, evidence: Evidence) -> Iterator[None]:
+def sharing(job: Job, registry: Registry, tally: Tally, evidence: ResponseCache) -> Iterator[None]:
     """In a fleet, goes on from what another host left in MLflow, and leaves this one's replies there as they come."""
     if not job.shares_replies:
         yield
@@ -83,7 +83,7 @@ def _unless_damaged(what: str) -> Iterator[None]:
         progress.say(f"{what} are damaged in MLflow, and are not used.")
 
 
-def _take(tally: Tally, evidence: Evidence, theirs: Progress) -> None:
+def _take(tally: Tally, evidence: ResponseCache, theirs: Progress) -> None:
     replies = theirs.replies
     if wanted := [request for request in tally.missing() if request.key in replies]:
         evidence.keep_deaths(theirs.deaths)

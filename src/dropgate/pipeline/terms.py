@@ -8,9 +8,9 @@ from dropgate.config.messages import image_files
 from dropgate.config.rows import MAX_DATA_BYTES
 from dropgate.config.site import Site, Slot, site_path
 from dropgate.errors import InputError
+from dropgate.evaluation.dataset.task_files import task_files
 from dropgate.evaluation.suite import find_suite, load_suite
-from dropgate.evaluation.task_files import task_files
-from dropgate.values import fingerprint
+from dropgate.runtime.values import fingerprint
 
 
 def terms_of(slot: Slot, site: Site) -> str:

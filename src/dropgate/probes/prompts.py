@@ -2,7 +2,7 @@
 
 import statistics
 
-from dropgate.engine.client import Client
+from dropgate.engine.client.api import Client
 from dropgate.errors import RequestRefusedError
 from dropgate.findings import Finding, block
 from dropgate.probes.subject import FIXED_TEXT, Subject

@@ -4,9 +4,9 @@ import asyncio
 import math
 import re
 
-from dropgate.engine.client import Client
-from dropgate.engine.replies import is_degenerate, split_thinking
-from dropgate.engine.responses import Completion
+from dropgate.engine.client.api import Client
+from dropgate.engine.client.replies import is_degenerate, split_thinking
+from dropgate.engine.client.responses import Completion
 from dropgate.errors import RequestRefusedError
 from dropgate.findings import Finding, block, warn
 from dropgate.probes.subject import FIXED_TEXT, STILL_REASONING, Subject

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from dropgate.engine.client import Client
+from dropgate.engine.client.api import Client
 from dropgate.findings import Finding
 from dropgate.probes import prompts, replies, sight, skills
 from dropgate.probes.subject import Subject

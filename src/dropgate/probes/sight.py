@@ -5,7 +5,7 @@ import re
 from PIL import Image
 
 from dropgate.config.messages import image_part
-from dropgate.engine.client import Client
+from dropgate.engine.client.api import Client
 from dropgate.errors import RequestRefusedError
 from dropgate.findings import Finding, block
 from dropgate.probes.subject import STILL_REASONING, Subject

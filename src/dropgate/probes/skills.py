@@ -2,8 +2,8 @@
 
 import json
 
-from dropgate.engine.client import Client
-from dropgate.engine.responses import Completion
+from dropgate.engine.client.api import Client
+from dropgate.engine.client.responses import Completion
 from dropgate.errors import RequestRefusedError
 from dropgate.findings import Finding, block
 from dropgate.probes.subject import STILL_REASONING, Subject

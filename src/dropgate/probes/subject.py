@@ -6,8 +6,8 @@ from typing import Any
 
 from dropgate.config.site import Needs
 from dropgate.engine.candidate import Candidate
-from dropgate.engine.client import Client
-from dropgate.engine.responses import Completion, Json
+from dropgate.engine.client.api import Client
+from dropgate.engine.client.responses import Completion, Json
 from dropgate.findings import hold
 from dropgate.template.rendering import Rendering
 

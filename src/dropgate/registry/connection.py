@@ -15,12 +15,12 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from dropgate import paths
 from dropgate.config.site import Site, load_site
+from dropgate.config.tracking import has_own_server, is_embedded, tracking_uri
 from dropgate.credentials import redact
 from dropgate.errors import InputError, TransientError
-from dropgate.host_faults import database_advice, host_fault
-from dropgate.registry import presentation
-from dropgate.registry.location import has_own_server, is_embedded, tracking_uri
+from dropgate.registry import views
 from dropgate.registry.relocation import relocate
+from dropgate.runtime.host_faults import database_advice, host_fault
 
 EXPERIMENT = "dropgate"
 SANDBOX = "dropgate-sandbox"
@@ -50,7 +50,7 @@ class Connection:
             # A server chooses where artifacts go. Left alone, a local store would use the working directory.
             location = None if has_own_server() else paths.home("artifacts").as_uri()
             with unless("RESOURCE_ALREADY_EXISTS"):
-                view = presentation.leaderboard_tags() if name in (EXPERIMENT, SANDBOX) else {}
+                view = views.leaderboard_tags() if name in (EXPERIMENT, SANDBOX) else {}
                 self.client.create_experiment(
                     name, location, {"mlflow.experimentKind": "custom_model_development", **view}
                 )

@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Literal
 
-from dropgate.build import build
 from dropgate.config.site import Site, site_path
 from dropgate.findings import Finding, some, warn
-from dropgate.registry.standing import in_utc
+from dropgate.outcome.standing import in_utc
 from dropgate.registry.store import Registry
-from dropgate.values import Frozen, fingerprint
+from dropgate.runtime.build import build
+from dropgate.runtime.values import Frozen, fingerprint
 
 RUN = "hosts"
 DEPLOYED = "deployed"

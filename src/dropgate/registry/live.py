@@ -7,15 +7,16 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Self
 
-from dropgate import cancelling, paths, progress
+from dropgate import paths
+from dropgate.config.tracking import is_shared
 from dropgate.errors import DropgateError
 from dropgate.findings import as_plain_text
-from dropgate.registry.listing import Pulse
-from dropgate.registry.location import is_shared
+from dropgate.outcome.standing import ENDED, RUNNING, State
 from dropgate.registry.outbox import Envelope
-from dropgate.registry.standing import ENDED, RUNNING, State
+from dropgate.registry.runs.listing import Pulse
 from dropgate.registry.store import Registry
-from dropgate.values import fingerprint
+from dropgate.runtime import cancellation, progress
+from dropgate.runtime.values import fingerprint
 
 RUN_LOG = "run.log"
 PULSE_S = 3
@@ -45,7 +46,7 @@ class LiveRun:
     def __enter__(self) -> Self:
         with suppress(DropgateError):
             self._open()
-        self._cancellation = self._scopes.enter_context(cancelling.cancellable())
+        self._cancellation = self._scopes.enter_context(cancellation.cancellable())
         progress.now.stage = ""
         progress.now.journals.append(self._write)
         self._scopes.callback(progress.now.journals.remove, self._write)
@@ -129,7 +130,7 @@ def in_sight_meanwhile(registry: Registry, name: str, tags: Mapping[str, str]) -
     with suppress(DropgateError):
         run_id = registry.runs.begin(name, {}, time.time())
     try:
-        with in_sight(registry, run_id, tags) if run_id else nullcontext(), cancelling.interruptible():
+        with in_sight(registry, run_id, tags) if run_id else nullcontext(), cancellation.interruptible():
             yield
     finally:
         with suppress(DropgateError):
@@ -154,6 +155,6 @@ def in_sight(registry: Registry, run_id: str, tags: Mapping[str, str]) -> Iterat
                 live.fall_silent()
                 live.send_own_log()
                 with suppress(DropgateError):
-                    registry.runs.mark(run_id, ENDED.model_copy(update={"why": cancelling.reason()}))
+                    registry.runs.mark(run_id, ENDED.model_copy(update={"why": cancellation.reason()}))
     finally:
         envelope.discard()

@@ -8,13 +8,14 @@ from typing import Self
 
 from filelock import FileLock, Timeout
 
-from dropgate import paths, progress
-from dropgate.damage import DAMAGED, set_aside
+from dropgate import paths
 from dropgate.errors import DropgateError, TransientError
 from dropgate.outcome.parts import Conclusion
 from dropgate.outcome.run import Outcome
-from dropgate.registry.standing import Standing
+from dropgate.outcome.standing import Standing
 from dropgate.registry.store import Registry
+from dropgate.runtime import progress
+from dropgate.runtime.damage import DAMAGED, set_aside
 
 STATE = ".outcome.json"
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
-from dropgate import paths, progress
+from dropgate import paths
+from dropgate.runtime import progress
 
 PATH_COLUMNS = (
     ("experiments", "artifact_location"),

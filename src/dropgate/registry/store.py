@@ -2,12 +2,12 @@
 
 from dropgate.config.site import Site
 from dropgate.registry.connection import Connection
-from dropgate.registry.ledger import Ledger
-from dropgate.registry.listing import Listing
-from dropgate.registry.models import Models
-from dropgate.registry.runs import Runs
+from dropgate.registry.runs.listing import Listing
+from dropgate.registry.runs.records import Runs
 from dropgate.registry.shared_state import SharedState
-from dropgate.registry.states import States
+from dropgate.registry.slots.ledger import Ledger
+from dropgate.registry.slots.models import Models
+from dropgate.registry.slots.states import States
 
 
 class Registry:

@@ -11,10 +11,10 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from dropgate import progress
-from dropgate.engine.client import OUR_OWN_WANT, Endpoint
+from dropgate.engine.client.api import RESOURCE_ERRNOS, Endpoint
 from dropgate.errors import InfrastructureError
-from dropgate.processes import Child, child_environment
+from dropgate.runtime import progress
+from dropgate.runtime.processes import Child, child_environment
 from dropgate.serving.listener import IDLE_S, Limits
 
 SERVER = "engine/vllm"
@@ -130,7 +130,7 @@ class Front:
         try:
             return self._exchange(commands)
         except OSError as error:
-            if error.errno in OUR_OWN_WANT:
+            if error.errno in RESOURCE_ERRNOS:
                 raise
             progress.say(f"HAProxy does not answer ({error}); starting it again.")
         self._child.stop()

@@ -13,8 +13,8 @@ from dropgate.config.window import show_moment
 from dropgate.errors import InputError
 from dropgate.findings import Finding, warn
 from dropgate.registry.live import this_home
-from dropgate.registry.models import Models
-from dropgate.registry.version import Beat, Version
+from dropgate.registry.slots.models import Models
+from dropgate.registry.slots.version import Beat, Version
 
 BEAT_S = 15
 SILENT_S = 60

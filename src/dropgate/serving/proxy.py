@@ -13,11 +13,11 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from dropgate import paths
-from dropgate.engine.client import Endpoint
+from dropgate.engine.client.api import Endpoint
 from dropgate.errors import InputError
+from dropgate.runtime.values import KIB, MIB
 from dropgate.serving.front import Front
 from dropgate.serving.listener import IDLE_S, Listener, claim_files
-from dropgate.values import KIB, MIB
 
 HOLD_S = 600.0
 DRAIN_S = 60.0

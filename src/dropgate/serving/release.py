@@ -10,22 +10,22 @@ from pydantic import field_validator
 from dropgate import paths
 from dropgate.config.flags import Flags
 from dropgate.config.site import Policy
-from dropgate.engine.bench import Bench
 from dropgate.engine.candidate import Candidate
-from dropgate.engine.client import Client
-from dropgate.engine.environment import check_runs_on, engine_python
+from dropgate.engine.client.api import Client
+from dropgate.engine.install.environment import check_runs_on, engine_python
+from dropgate.engine.server.bench import Bench
 from dropgate.errors import DropgateError, InfrastructureError
-from dropgate.evaluation.reference import REFERENCE_FILE, ReferenceAnswers, at_full_context, by_part, replay
+from dropgate.evaluation.drift.reference import REFERENCE_FILE, ReferenceAnswers, at_full_context, by_part, replay
 from dropgate.findings import apply_waivers
-from dropgate.pipeline.inspection import inspection_of
-from dropgate.pipeline.placement import launch_of
 from dropgate.pipeline.settings import Settings
+from dropgate.pipeline.stages.inspection import inspection_of
+from dropgate.pipeline.stages.placement import launch_of
 from dropgate.probes.rounds import run_probes
 from dropgate.probes.subject import Subject
-from dropgate.registry import weights
+from dropgate.registry.promotion import weights
+from dropgate.registry.slots.version import Version
 from dropgate.registry.store import Registry
-from dropgate.registry.version import Version
-from dropgate.values import Frozen
+from dropgate.runtime.values import Frozen
 
 OTHER_CARD_KL = 0.05
 """Wider than a rehearsal's limit, since the stored answers come from another card's kernels."""

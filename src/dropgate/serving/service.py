@@ -4,17 +4,18 @@ import threading
 import time
 from typing import Literal, NoReturn
 
-from dropgate import paths, progress
-from dropgate.damage import read_stored
-from dropgate.engine.bench import Bench
+from dropgate import paths
+from dropgate.engine.server.bench import Bench
 from dropgate.errors import DropgateError, InfrastructureError
-from dropgate.fleet.notifying import notify
+from dropgate.orchestration.notifying import notify
 from dropgate.pipeline.settings import Settings
 from dropgate.registry.store import Registry
+from dropgate.runtime import progress
+from dropgate.runtime.damage import read_stored
+from dropgate.runtime.values import Frozen
 from dropgate.serving.presence import REFUSED, RESTARTING, SERVING, Reporter, folder_of
 from dropgate.serving.proxy import Proxy
 from dropgate.serving.release import Release, bring_up, prepare_release
-from dropgate.values import Frozen
 
 FIRST_LOOK_S = 15
 """How long a start waits to hear of a newer version before it boots the last good one."""

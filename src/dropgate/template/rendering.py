@@ -5,8 +5,8 @@ from typing import Any, Self
 from pydantic import Field
 
 from dropgate.config.flags import Flags
+from dropgate.runtime.values import Frozen
 from dropgate.template.feed import USUAL_RELEASE, ContentFormat, Release
-from dropgate.values import Frozen
 
 
 class Order(Frozen):

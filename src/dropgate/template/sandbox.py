@@ -8,11 +8,11 @@ from importlib.metadata import version
 from pathlib import Path
 
 from dropgate import paths
-from dropgate.damage import read_stored
 from dropgate.errors import InfrastructureError
-from dropgate.processes import Child, child_environment
+from dropgate.runtime.damage import read_stored
+from dropgate.runtime.processes import Child, child_environment
+from dropgate.runtime.values import fingerprint
 from dropgate.template.rendering import Order, Rendering
-from dropgate.values import fingerprint
 
 WALL_LIMIT_S = 600
 QUIET = {"HF_HUB_OFFLINE": "1", "TRANSFORMERS_VERBOSITY": "error", "TOKENIZERS_PARALLELISM": "false"}

@@ -15,11 +15,11 @@ import jinja2
 import psutil
 from transformers.utils import chat_template_utils
 
+from dropgate.runtime.values import GIB, MIB
 from dropgate.template.conversations import CONVERSATIONS, Conversation
 from dropgate.template.feed import ContentFormat, content_format, messages_for
 from dropgate.template.rendering import Order, Render, Rendering
 from dropgate.template.tokenizer import describe, is_the_configs, load_tokenizer
-from dropgate.values import GIB, MIB
 
 RENDER_CPU_S = 2
 """For one conversation. CPU time, so that a busy host does not get a template blamed."""

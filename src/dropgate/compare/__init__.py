@@ -1,0 +1,1 @@
+"""`dropgate compare`: the gate on results that already exist."""

@@ -1,0 +1,1 @@
+"""Reading a team's own file of items."""

@@ -1,0 +1,1 @@
+"""`dropgate doctor`: whether this host can do its work."""

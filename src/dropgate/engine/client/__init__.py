@@ -1,0 +1,1 @@
+"""Speaking to vLLM's API, and to other OpenAI-compatible servers."""

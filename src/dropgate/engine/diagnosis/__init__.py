@@ -1,0 +1,1 @@
+"""Reading vLLM's log, and why it stopped."""

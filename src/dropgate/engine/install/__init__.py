@@ -1,0 +1,1 @@
+"""vLLM's environments, and what each release supports."""

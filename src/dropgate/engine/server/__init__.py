@@ -1,0 +1,1 @@
+"""Running vLLM on the GPUs of this host."""

@@ -1,0 +1,122 @@
+"""Taking this host's cards: inside its window, one job at a time, and from whatever else is using them."""
+
+import math
+import os
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from filelock import FileLock, Timeout
+
+from dropgate import paths
+from dropgate.config.queues import host_queue
+from dropgate.config.window import show_moment
+from dropgate.errors import ElsewhereError, InfrastructureError, InputError
+from dropgate.hardware.machine import Machine
+from dropgate.hardware.nvml import visible_devices
+from dropgate.runtime import guard, progress
+
+POLL_S = 5.0
+FREEING_S = 300.0
+DEFAULT_SHARE = 0.92
+
+
+def check_window(machine: Machine) -> float | None:
+    """When the window closes. Outside it, the run is put off until it opens."""
+    if machine.host.window is None:
+        if machine.role == "production" and machine.in_fleet:
+            message = f"{machine.name} is a production host with no window, so nothing runs on it."
+            raise InputError(message, "Use a bench, or give the host a window in the site file.")
+        return None
+    opens_s, closes_s = machine.host.window.span(time.time())
+    if opens_s > time.time():
+        raise ElsewhereError(
+            f"{machine.name} is outside its window.",
+            f"The next one opens {show_moment(opens_s)}.",
+            queue=host_queue(machine.name),
+            not_before_s=opens_s,
+        )
+    return closes_s
+
+
+@contextmanager
+def lease(machine: Machine, free_share: float) -> Iterator[float | None]:
+    """A file lock for each card, so the lease dies with its holder. `free_share` of each card's memory must be free.
+    Gives the time at which the window closes."""
+    check_window(machine)
+    with ExitStack() as held:
+        for card in sorted((machine.visible or "cpu").split(",")):
+            lock = FileLock(paths.cache("leases") / f"{card}.lock", thread_local=False)
+            try:
+                lock.acquire(blocking=False)
+            except Timeout:
+                with progress.waiting("Another run holds the card; waiting for it."):
+                    lock.acquire()
+            held.callback(lock.release)
+        closes_s = check_window(machine)
+        if _in_use(machine, free_share):
+            held.enter_context(_freed(machine))
+            _wait_until_free(machine, free_share)
+        if closes_s:
+            os.environ[guard.UNTIL] = str(closes_s)
+            held.callback(os.environ.pop, guard.UNTIL)
+        yield closes_s
+
+
+@contextmanager
+def serving_on(machine: Machine, slot: str) -> Iterator[None]:
+    """Marks the cards as in use, also in the moments between one engine and the next."""
+    with ExitStack() as held:
+        for card in filter(None, machine.visible.split(",")):
+            held.enter_context(FileLock(paths.cache("leases") / f"{card}.serving-{slot}.lock"))
+        yield
+
+
+def _in_use(machine: Machine, free_share: float) -> bool:
+    try:
+        for card in filter(None, machine.visible.split(",")) if free_share else ():
+            for mark in paths.cache("leases").glob(f"{card}.serving-*.lock"):
+                with FileLock(mark, blocking=False):
+                    pass
+    except Timeout:
+        return True
+    return any(device.free_gib < free_share * device.memory_gib for device in visible_devices())
+
+
+def _wait_until_free(machine: Machine, free_share: float) -> None:
+    deadline = time.monotonic() + FREEING_S if machine.host.free else math.inf
+    if not _in_use(machine, free_share):
+        return
+    with progress.waiting("Something else is using the card; waiting until it is free."):
+        while _in_use(machine, free_share):
+            if time.monotonic() > deadline:  # What was stopped must not stay stopped for nothing.
+                raise InfrastructureError(f"The cards of {machine.name} are still in use after its free command.")
+            time.sleep(POLL_S)
+            check_window(machine)
+
+
+@contextmanager
+def _freed(machine: Machine) -> Iterator[None]:
+    host = machine.host
+    if not (host.free and host.restore):
+        if machine.role == "production":
+            fix = "Give the host free and restore commands in the site file."
+            raise InfrastructureError(f"The cards of {machine.name} are serving, and were left alone.", fix)
+        yield
+        return
+    # The shell waits on a pipe from this process, so it restores after a kill -9 too, once the engine has gone.
+    script = f"read done || sleep {guard.GRACE_S + 2:.0f}\n{host.restore}"
+    restorer = subprocess.Popen(["sh", "-c", script], stdin=subprocess.PIPE, start_new_session=True)
+    try:
+        progress.say(f"Freeing the cards: {host.free}")
+        if status := subprocess.run(["sh", "-c", host.free], stdin=subprocess.DEVNULL).returncode:
+            raise InfrastructureError(f"The host's free command ended with status {status}: {host.free}")
+        yield
+    finally:
+        restorer.communicate(b"\n")
+        if restorer.returncode:
+            raise InfrastructureError(
+                f"The host's restore command ended with status {restorer.returncode}: {host.restore}",
+                "Production may not be serving: look now.",
+            )

@@ -1,0 +1,1 @@
+"""From a suite's tasks to their items and requests."""

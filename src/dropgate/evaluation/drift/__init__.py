@@ -1,0 +1,1 @@
+"""A model's next-token distributions on fixed text."""

@@ -1,0 +1,1 @@
+"""Sending requests to a server until the gate has its answer."""

@@ -1,0 +1,1 @@
+"""From an item's replies to its score."""

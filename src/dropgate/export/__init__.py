@@ -1,0 +1,1 @@
+"""`dropgate export`: a conversion as a folder for the hub."""

@@ -1,1 +1,0 @@
-"""What the commands do besides a triage: doctor, watch, worker, compare and gc."""

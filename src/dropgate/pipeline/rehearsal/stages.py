@@ -1,0 +1,216 @@
+"""The stages that only a rehearsal has: the incumbent on its old stack, and how far the new one lies from it."""
+
+import math
+import shlex
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from dropgate.checkpoint.companions import read_companions
+from dropgate.checkpoint.source import Reference
+from dropgate.config.flags import Flags
+from dropgate.config.site import site_path
+from dropgate.config.units import seconds_of
+from dropgate.engine.candidate import Candidate, Sampling
+from dropgate.engine.client.api import Client
+from dropgate.engine.install.environment import check_runs_on, whole_version
+from dropgate.engine.server.bench import Bench
+from dropgate.engine.server.process import Launch
+from dropgate.errors import InputError
+from dropgate.evaluation.cache import ResponseCache, cache_key
+from dropgate.evaluation.dataset.prompts import read_prompts
+from dropgate.evaluation.dataset.workload import Workload
+from dropgate.evaluation.drift.reference import REFERENCE_FILE, ReferenceAnswers, by_part, replay
+from dropgate.evaluation.results import answer
+from dropgate.evaluation.suite import find_suite, load_suite
+from dropgate.findings import Part, Staged, Verdict, note, warn
+from dropgate.gate.drift import Divergence, joined, judge_drift, measure_drift, weigh, worst_place
+from dropgate.outcome.parts import Drifts, Identity, Incumbent
+from dropgate.pipeline.request import WAITS, Job, bar, names_own_files
+from dropgate.pipeline.settings import load_settings
+from dropgate.pipeline.shared_replies import sharing
+from dropgate.pipeline.stages.baseline import Baseline, attach_replies, boot_incumbent, stored_tally
+from dropgate.pipeline.stages.differences import differences, serves_less
+from dropgate.pipeline.stages.fitting import Fitted
+from dropgate.pipeline.stages.inspection import Inspection, inspection_of
+from dropgate.pipeline.stages.placement import launch_of
+from dropgate.pipeline.stages.plausibility import Record
+from dropgate.pipeline.stages.preparation import digested, identity_of
+from dropgate.pipeline.stages.sampling import judged_as_served
+from dropgate.pipeline.stages.trial import Trial, nan_blocks, reference_key, reference_of, stack_of
+from dropgate.pipeline.terms import terms_of
+from dropgate.registry.promotion import weights
+from dropgate.registry.slots.version import Version
+from dropgate.registry.store import Registry
+
+SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    job: Job
+    version: Version
+    old: Candidate
+    new: Candidate
+    soak_s: float
+
+    def exactly(self) -> "Rehearsal":
+        return replace(self, job=self.job.exactly())
+
+
+@dataclass(frozen=True)
+class Before:
+    baseline: Baseline
+    reference: ReferenceAnswers
+
+
+def plan_rehearsal(
+    slot: str, vllm_version: str | None, vllm_args: Sequence[str] | None, soak: str | None, here: bool
+) -> Rehearsal:
+    parameters = dict(locals())
+    settings, added = load_settings(slot, quantize="none"), Flags.parse(vllm_args or ())
+    registry, terms = Registry(settings.site), terms_of(settings.slot, settings.site)
+    version = registry.models.held(slot)
+    old, settings = registry.models.candidate(version), settings.following(version)
+    if vllm_version:
+        settings = settings.on_version(whole_version(vllm_version))
+    if soak_s := seconds_of("--soak", soak):
+        read_prompts(settings.slot.load.prompts)
+    flags = old.flags | settings.flags.placement() | added
+    settings = replace(settings, flags=flags, slot=settings.slot.model_copy(update={"fallbacks": ()}))
+    new, path = (
+        old.model_copy(update={"engine": settings.engine, "flags": flags.shaping()}),
+        find_suite(settings.slot.suite, site_path().parent),
+    )
+    words = [f"--{name}={value}" for name, value in (("vllm-version", vllm_version), ("soak", soak)) if value]
+    job = Job(
+        Reference(name=old.model, revision=old.commit),
+        settings,
+        path.stem,
+        load_suite(path),
+        shlex.join(["dropgate", "rehearse", slot, *words, *(f"--vllm-arg={arg}" for arg in vllm_args or ())]),
+        parameters,
+        kind="rehearsal",
+        terms=terms,
+        barred=bar(settings),
+        held_back=bar(settings) or ("There is nothing to promote: the candidate is the same." if new == old else WAITS),
+        here=here or names_own_files(added),
+    )
+    return Rehearsal(job, version, old, new, soak_s)
+
+
+def fetch(rehearsal: Rehearsal, registry: Registry) -> Staged[Inspection]:
+    old, version = rehearsal.old, rehearsal.version
+    checkpoint = weights.own_copy(old) or weights.fetch(registry, version, old)
+    flags = rehearsal.job.settings.flags
+    companions = read_companions(flags, old.pins)
+    inspection = replace(inspection_of(rehearsal.new, checkpoint), flags=flags, companions=companions)
+    seen = Incumbent(incumbent_version=version.version, incumbent_id=version.candidate_id)
+    parts = (Identity(commit=old.commit, digest=old.digest), seen)
+    return Staged(inspection, f"version {version.version}, {old.model} on {old.engine}", parts=parts)
+
+
+def restack(rehearsal: Rehearsal, inspection: Inspection, fitted: Fitted, workload: Workload) -> Staged[Launch]:
+    machine = rehearsal.job.settings.machine
+    opens_s, closes_s = machine.host.window.span(time.time()) if machine.host.window else (0, math.inf)
+    if rehearsal.soak_s > (closes_s - opens_s) / 2:  # It would start again in every window, and never end.
+        raise InputError(f"The soak is over half as long as the window of {machine.name}.", "Ask for a shorter one.")
+    was, now = (judged_as_served(inspection.checkpoint, flags) for flags in (rehearsal.old.flags, fitted.flags))
+    sampling = Sampling.model_validate(rehearsal.old.sampling.model_dump() | dict(now.items() - was.items()))
+    candidate = rehearsal.new.model_copy(update={"flags": fitted.flags.shaping(), "sampling": sampling})
+    candidate = candidate.of_files(
+        candidate.checkpoint_digest, digested(inspection.companions, rehearsal.old.companions)
+    )
+    launch = launch_of(candidate, inspection.checkpoint, rehearsal.job.settings, workload, fitted.flags.placement())
+    parts = (identity_of(launch), Incumbent(differences=differences(rehearsal.old, candidate)))
+    losses = tuple(serves_less(rehearsal.old, candidate, rehearsal.job.settings.slot))
+    return Staged(launch, f"{candidate.engine} {candidate.flags}", losses, parts)
+
+
+def before(rehearsal: Rehearsal, workload: Workload, registry: Registry, bench: Bench) -> Staged[Before]:
+    """The old stack's answers: stored ones where its driver has gone, and otherwise from booting it if need be."""
+    job, old, machine = rehearsal.job, rehearsal.old, rehearsal.job.settings.machine
+    check_runs_on(old.engine, on_cpu=machine.card.is_cpu)
+    stored, context = _stored_reference(rehearsal, registry), min(old.context_tokens, rehearsal.new.context_tokens)
+    gone = stored is not None and (stored.stack.driver, stored.stack.cuda) != (machine.driver, machine.cuda)
+    evidence = ResponseCache(cache_key(old, machine))
+    then = (
+        ResponseCache(cache_key(old, machine.model_copy(update={"driver": stored.stack.driver})))
+        if stored
+        else evidence
+    )
+    tally, findings = stored_tally(workload, old, then, registry), []
+    if stored is None:
+        message = f"No reference is stored for {machine.gpu}, so both sides ran under the present driver."
+        findings.append(warn("no-reference", message, "Rehearse on a host before its driver changes."))
+    if gone and not tally.gate.settled:
+        findings.append(warn("no-baseline", "The old driver never ran this suite, so only drift is held against it."))
+        tally = stored_tally(workload, old, evidence, registry)
+    record = Record(registry, rehearsal.version)
+    tally = tally if gone else record.to_ask_again(tally)
+    if not gone and not (stored and stored.thorough):
+        stored = evidence.recall(REFERENCE_FILE, ReferenceAnswers) or stored
+    taken = stored and stored.within(context)
+    if taken and not gone and not (taken.thorough and taken == stored):
+        taken = None
+    parts: tuple[Part, ...] = ()
+    if booted := taken is None or not tally.gate.settled:
+        as_it_was = replace(job, settings=replace(job.settings, flags=job.settings.slot.vllm_args))
+        launch, rendering = boot_incumbent(as_it_was, registry, rehearsal.version, old, tally.workload, bench)
+        if not tally.gate.settled:
+            with sharing(job, registry, tally, evidence):
+                answer(bench, launch, rendering, tally, evidence)
+            parts = (attach_replies(tally, evidence, bench),)
+    if taken is None:
+        taken = reference_of(launch, bench, thorough=True, context_tokens=context)
+        if context == old.context_tokens:
+            evidence.keep_note(REFERENCE_FILE, taken.model_dump_json())
+    bench.stop()
+    summary = f"{old.engine}, " + ("booted again" if booted else f"as stored under driver {taken.stack.driver}")
+    if (doubts := record.doubts(tally)) and parts:
+        evidence.forget()
+        parts = ()
+    believed = Baseline.of(tally, registry.models.scores(job.settings.slot_name), doubts)
+    return Staged(Before(believed, taken), summary, (*findings, *doubts.values()), parts)
+
+
+@nan_blocks
+def drift(job: Job, trial: Trial, old: Before, bench: Bench) -> Staged[None]:
+    samples = old.reference.samples
+    traces = bench.use(lambda client: replay(client, samples))
+    parts = weigh(by_part(samples, traces), old.reference.noise, job.settings.slot.policy.max_drift_kl)
+    ranked = sorted(
+        ((measure_drift(sample.trace, trace), sample, trace) for sample, trace in zip(samples, traces, strict=True)),
+        key=lambda each: -each[0].kl,
+    )
+
+    async def described(client: Client) -> list[Divergence]:
+        found = []
+        for measured, sample, trace in ranked[:SHOWN]:
+            place, was, now = worst_place(sample.trace, trace)
+            after = await client.detokenize([*sample.prompt, *sample.trace.tokens[:place]][-24:])
+            words = [await client.detokenize([token]) for token in (was, now)]
+            found.append(
+                Divergence(
+                    part=sample.part, prompt=sample.text, kl=measured.kl, after=after, was=words[0], now=words[1]
+                )
+            )
+        return found
+
+    overall = measure_drift(joined(sample.trace for sample in samples), joined(traces))
+    changed = stack_of(trial.launch, bench.figures).changes_since(old.reference.stack)
+    findings = (*judge_drift(parts), note("stack-changed", "; ".join(changed) or "Nothing has changed."))
+    drifts = Drifts(drift=overall, drift_parts=parts, diverged=tuple(bench.use(described)), changed=changed)
+    return Staged(None, ", ".join(f"{part.part} KL {part.kl:.4f}" for part in parts), findings, (drifts,))
+
+
+def _stored_reference(rehearsal: Rehearsal, registry: Registry) -> ReferenceAnswers | None:
+    """This host's before another's; the latest rehearsal's, else the first triage's, which no later one may mask."""
+    machine = rehearsal.job.settings.machine
+    runs = registry.runs.recent(100, reference=reference_key(rehearsal.old, machine))
+    good = [run for run in runs if run.verdict == Verdict.PASS or run.promoted]
+    good = [run for run in good if run.host == machine.name] or good
+    if (run := next((run for run in good if run.kind == "rehearsal"), good[-1] if good else None)) is None:
+        return None
+    with registry.runs.artifact(run.run_id, REFERENCE_FILE) as path:
+        return ReferenceAnswers.model_validate_json(path.read_bytes()) if path else None

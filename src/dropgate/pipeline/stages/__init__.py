@@ -1,0 +1,1 @@
+"""The stages of a triage, and what they decide with."""

@@ -1,0 +1,1 @@
+"""Moving a slot's alias, and the weights that go with it."""

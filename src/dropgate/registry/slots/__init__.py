@@ -1,0 +1,1 @@
+"""Slots in MLflow: their versions, and the history of their aliases."""

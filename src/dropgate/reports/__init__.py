@@ -1,0 +1,1 @@
+"""A verdict as HTML and as Markdown."""

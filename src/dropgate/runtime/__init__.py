@@ -1,0 +1,1 @@
+"""Processes, cancellation, progress and the values that every package uses."""

@@ -1,0 +1,1 @@
+"""What is running or waiting, its logs, and cancelling or rejecting it."""

@@ -1,0 +1,1 @@
+"""`dropgate gc`: the weights that this host and MLflow hold."""
