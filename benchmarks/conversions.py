@@ -9,22 +9,17 @@ from pathlib import Path
 
 from dropgate.engine.server.bench import Bench
 from dropgate.engine.server.process import Launch
-from dropgate.evaluation.cache import ResponseCache, cache_key
-from dropgate.evaluation.drift.trace import stored_trace, take_trace
 from dropgate.gate.drift import Trace, measure_drift
+from dropgate.pipeline.model_eval import Bootable
 from dropgate.pipeline.stages import converting, fitting
+from dropgate.pipeline.stages.source import source_eval
 from tests.support.real import SMALL, staged
 
 RECIPES = ("nvfp4", "nvfp4-mixed@0", "nvfp4-gptq", "nvfp4@10", "nvfp4-mixed@5", "nvfp4-mixed")
 
 
 def trace_of(launch: Launch, bench: Bench) -> Trace:
-    evidence = ResponseCache(cache_key(launch.candidate, launch.machine))
-    if trace := stored_trace(evidence):
-        return trace
-    if refusal := bench.boot(launch):
-        sys.exit(refusal.message)
-    trace = take_trace(bench, evidence)
+    trace = source_eval(bench, Bootable(launch)).trace()
     bench.stop()
     return trace
 

@@ -14,7 +14,7 @@ from dropgate.engine.server.bench import Bench
 from dropgate.evaluation.drift.reference import by_part, replay
 from dropgate.gate.drift import judge_drift, weigh
 from dropgate.pipeline.settings import load_settings
-from dropgate.pipeline.stages.trial import reference_of
+from dropgate.pipeline.stages.stack import reference_of
 from tests.support.real import SMALL, staged
 
 
@@ -28,7 +28,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, Bench(Path(scratch)) as bench:
         os.environ["DROPGATE_HOME"] = scratch
         launch = staged(SMALL, vllm_args=["--max-model-len=1024"])[3]
-        old = reference_of(launch, bench, thorough=True)
+        bench.boot(launch)
+        old = bench.use(lambda client: reference_of(client, bench, thorough=True))
         print("| Change | KL: prefill | decode | full context | Top-1, prefill | Finding |")
         print("| Another batch size |", " | ".join(f"{kl:.4f}" for kl in old.noise.values()), "| | |", flush=True)
         changes = {

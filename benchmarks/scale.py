@@ -26,7 +26,7 @@ from dropgate.evaluation.suite import load_suite
 from dropgate.gate.suite import Gate
 from dropgate.gate.task import Score
 from dropgate.outcome.standing import ENDED
-from dropgate.pipeline.request import plan_job
+from dropgate.pipeline.request import TriageRequest, plan_job
 from dropgate.pipeline.stages.fitting import fit
 from dropgate.pipeline.stages.inspection import inspect, resolve
 from dropgate.registry.runs.presentation import state_tags
@@ -71,7 +71,7 @@ def tensors(folder: Path, count: int) -> Work:
 
     def work() -> None:
         write_hollow(model.folder / "model.safetensors", {name: ("F16", shape) for name, shape in shapes.items()})
-        job = plan_job(str(model))
+        job = plan_job(TriageRequest(model=str(model)))
         inspection = inspect(resolve(job.reference).value, job.settings).value
         fit(inspection, job.settings)
         scan(inspection.checkpoint)

@@ -4,14 +4,14 @@ from prefect import flow
 
 from dropgate.orchestration.dispatch import movable
 from dropgate.outcome.run import Outcome
+from dropgate.pipeline.bench_run import running
 from dropgate.pipeline.rehearsal import soaking
-from dropgate.pipeline.rehearsal.stages import before, drift, fetch, plan_rehearsal, restack
-from dropgate.pipeline.run import Run
-from dropgate.pipeline.stages.converting import SourceResults
+from dropgate.pipeline.rehearsal.stages import before, drift, fetch, forget_rehearsal, plan_rehearsal, restack
+from dropgate.pipeline.stages.baseline import Baseline, Lineup
 from dropgate.pipeline.stages.fitting import dry_boot, fit
 from dropgate.pipeline.stages.preparation import prepare
 from dropgate.pipeline.stages.routing import route
-from dropgate.pipeline.stages.trial import boot, evaluate, forget_rehearsal, probe, record
+from dropgate.pipeline.stages.trial import boot, evaluate, probe, record
 
 
 @flow(name="rehearse", flow_run_name="rehearse {slot}", persist_result=False)
@@ -26,8 +26,8 @@ def rehearse(
     """`soak` is a duration such as 48h. A pass waits for `promote`."""
     rehearsal = plan_rehearsal(slot, vllm_version, vllm_args, soak, here).exactly()
     job = rehearsal.job
-    with Run(job) as run:
-        inspection = run.stage(fetch, rehearsal, run.registry)
+    with running(job) as (run, context):
+        inspection = run.stage(fetch, rehearsal, context.registry)
         if job.may_move:
             run.stage(route, inspection, job.settings)
         fitted = run.stage(fit, inspection, job.settings)
@@ -35,15 +35,13 @@ def rehearse(
             fitted = run.stage(dry_boot, inspection, job.settings)
         workload = run.stage(prepare, job, inspection, fitted)
         launch = run.stage(restack, rehearsal, inspection, fitted, workload)
-        old = run.stage(before, rehearsal, workload, run.registry, run.bench)
-        trial = run.stage(
-            boot, job, inspection, launch, workload, old.baseline, SourceResults(), run.registry, run.bench
-        )
-        run.stage(drift, job, trial, old, run.bench)
-        run.stage(probe, trial, run.bench)
-        run.stage(evaluate, job, trial, run.registry, run.bench)
+        old = run.stage(before, rehearsal, workload, context)
+        trial = run.stage(boot, Lineup(context, inspection, launch, workload), old.baseline, Baseline())
+        run.stage(drift, trial, old)
+        run.stage(probe, trial)
+        run.stage(evaluate, trial)
         if rehearsal.soak_s:
-            run.stage(soaking.soak, job, trial, old, rehearsal.soak_s, run.report, run.bench)
-        run.stage(record, trial, run.bench)
+            run.stage(soaking.soak, trial, old, rehearsal.soak_s, run.report)
+        run.stage(record, trial)
     forget_rehearsal(run.outcome.evidence)
     return run.outcome

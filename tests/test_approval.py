@@ -9,7 +9,7 @@ import pytest
 from dropgate.gate.explain import explain_gate
 from dropgate.gate.suite import Gate
 from dropgate.gate.task import Rule, Score
-from dropgate.pipeline.stages import trial
+from dropgate.pipeline.model_eval import OnBench
 from dropgate.registry.runs.presentation import serve_command
 from dropgate.reports.report import render
 from tests.support.command import codes, wait_for
@@ -142,15 +142,14 @@ def test_the_penalties_that_are_served_are_judged_and_a_slots_sampling_is_served
 
 @pytest.mark.slow
 def test_a_crash_after_the_gate_has_stopped_counts_and_is_remembered(team, monkeypatch):
-    def after_the_crash(*arguments):
-        bench = arguments[-1]
-        wait_for(lambda: not bench.running)
-        return real(*arguments)
+    def until_it_crashes(server, *arguments):
+        real(server, *arguments)
+        wait_for(lambda: not server.bench.running)
 
-    real, model = trial.boot_again, team.model(dies_after=3)
+    real, model = OnBench.answer, team.model(dies_after=3)
     team.describe(items=40)
     with monkeypatch.context() as patch:
-        patch.setattr(trial, "boot_again", after_the_crash)
+        patch.setattr(OnBench, "answer", until_it_crashes)
         first = team.triage(model, wait=True)
     for outcome in (first, team.triage(model)):
         assert (outcome.verdict, codes(outcome.findings, "hold")) == ("inconclusive", {"engine-died"})

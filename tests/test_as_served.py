@@ -28,7 +28,7 @@ def test_one_engine_from_its_boot_to_its_crash(home, site, tmp_path):
     model = scripted_model(tmp_path / "model")
     model.edit("generation_config.json", do_sample=True, temperature=0.7, top_k=20, repetition_penalty=1.1)
     _, _, workload, launch = staged(model)
-    with Bench(tmp_path, witness=lambda *_: None) as bench:
+    with Bench(tmp_path, on_crash=lambda *_: None) as bench:
         assert bench.boot(launch) is None
         logged = re.search(r"have been overridden by .*: `(\{.*\})`", (tmp_path / "engine.log").read_text())
         served = served_sampling(launch.checkpoint, launch.candidate.flags)
@@ -44,4 +44,4 @@ def test_one_engine_from_its_boot_to_its_crash(home, site, tmp_path):
 
         next(each for each in psutil.Process().children(True) if each.name().startswith("VLLM::")).kill()
         wait_for(lambda: bench._server.crashed, 120)
-    assert len(bench.deaths) == 1
+    assert len(bench.crashes) == 1

@@ -14,13 +14,13 @@ from dropgate.engine.candidate import Candidate
 from dropgate.engine.install.environment import choose_engine, ensure_environment
 from dropgate.engine.server.process import arguments
 from dropgate.evaluation.size import Size
-from dropgate.pipeline.request import plan_job
 from dropgate.pipeline.stages.fitting import fit
 from dropgate.pipeline.stages.inspection import inspect, resolve
 from dropgate.pipeline.stages.placement import launch_of
 from dropgate.registry.runs.presentation import serve_command
 from dropgate.runtime.processes import child_environment
 from tests.support.command import ROOT
+from tests.support.jobs import job_for
 from tests.support.nvml import fake_cards
 from tests.support.records import passed
 from tests.support.scripted import scripted_model
@@ -50,7 +50,7 @@ def test_vllms_parser_accepts_them_all(site, monkeypatch, tmp_path, on_cpu):
     for cards, model, slot in cases:
         fake_cards(monkeypatch, *cards)
         site(f"{PRODUCTION}slots: {{chat: {{{slot}}}}}")
-        job = plan_job(str(model))
+        job = job_for(str(model))
         inspection = inspect(resolve(job.reference).value, job.settings).value
         fitted = fit(inspection, job.settings)
         flags = fitted.value.flags.shaping()

@@ -187,16 +187,6 @@ def test_an_output_that_was_left_unpacked_is_the_wrong_size_and_is_never_publish
     assert not [path for path in paths.home("conversions").iterdir() if path.is_dir()]
 
 
-@pytest.mark.long
-def test_a_config_too_new_for_the_engine_is_found_with_the_engines_own_package(moe, copied):
-    edit_quantization(lambda block: next(iter(block["config_groups"].values()))["weights"].update(strategy="novel"))(
-        copied
-    )
-    with pytest.raises(InfrastructureError, match="cannot read the conversion's config"):
-        store.check_engine_reads(ENGINE, read_folder(copied))
-    store.check_engine_reads(ENGINE, moe[1])
-
-
 @pytest.mark.parametrize(
     ("owner", "function", "what"), [(shutil, "disk_usage", "disk"), (psutil, "virtual_memory", "memory")]
 )

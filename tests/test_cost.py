@@ -9,11 +9,11 @@ from dropgate.evaluation.dataset.workload import build_workload
 from dropgate.evaluation.runner.cost import likeness, seconds_for
 from dropgate.evaluation.runner.pace import Pace, Spent
 from dropgate.evaluation.suite import Suite
-from dropgate.pipeline.request import plan_job
 from dropgate.pipeline.stages.fitting import fit
 from dropgate.pipeline.stages.inspection import inspect, resolve
 from dropgate.pipeline.stages.preparation import prepare
 from tests.support.command import codes, run_json
+from tests.support.jobs import job_for
 from tests.support.scripted import on_fake_engine, scripted_model, scripted_slot
 
 
@@ -42,7 +42,7 @@ def test_long_retrieval_leaves_a_reasoning_model_its_budget(tmp_path, site):
     (tmp_path / "suite.yaml").write_text("tasks: [{name: long_retrieval, items: 1}]")
     slot = {"needs": {"context": 32_768}, "suite": str(tmp_path / "suite.yaml")}
     site(json.dumps({"slots": {"default": slot}}))
-    job = plan_job(str(model.folder))
+    job = job_for(str(model.folder))
     inspection = inspect(resolve(job.reference).value, job.settings).value
     prompt = (
         prepare(job, inspection, fit(inspection, job.settings).value)

@@ -20,15 +20,17 @@ from dropgate.evaluation.size import Size
 from dropgate.findings import block
 from dropgate.fit.measured import Measured
 from dropgate.fit.setup import Model
-from dropgate.pipeline.request import plan_job
+from dropgate.pipeline.context import Context
 from dropgate.pipeline.settings import load_settings
 from dropgate.pipeline.stages import exact
-from dropgate.pipeline.stages.converting import reference
+from dropgate.pipeline.stages.baseline import Lineup
 from dropgate.pipeline.stages.fitting import dry_boot, fit
 from dropgate.pipeline.stages.inspection import Inspection
 from dropgate.pipeline.stages.placement import blame_for_memory, gaps, launch_of, place
+from dropgate.pipeline.stages.source import reference
 from dropgate.template.rendering import Rendering
 from tests.support.command import codes, run, run_json
+from tests.support.jobs import job_for, to_the_end
 from tests.support.nvml import fake_cards
 from tests.support.sizes import LLAMA_70B
 from tests.support.tiny import hollow_llama_70b
@@ -189,10 +191,13 @@ def test_a_source_too_large_for_the_bench_is_its_own_reference_in_fp8(fitted, la
         def boot(self, launch, log_name):
             raise LookupError(launch)
 
-    value, job = fitted("quantize: nvfp4").value, plan_job("a/b")
+    value, job = fitted("quantize: nvfp4").value, job_for("a/b")
     workload = build_workload(job.suite, chat=True, context_tokens=8192)
+    launch = launched(value, large)
     with pytest.raises(LookupError) as asked:
-        reference(job, inspection_of(large), launched(value, large), workload, None, Watched(tmp_path))
+        reference(
+            Lineup(Context(job, None, Watched(tmp_path)), inspection_of(large), launch, workload), launch, to_the_end
+        )
     assert str(asked.value.args[0].candidate.flags) == "--max-model-len 8192 --quantization fp8"
 
 
@@ -284,6 +289,6 @@ def test_when_a_dry_boot_breaks_that_is_a_note_and_the_estimate_stands(fitted, l
 
 
 def test_a_site_with_only_a_cpu_has_no_dry_boot(site):
-    assert not plan_job("a/b").exactly().settings.dry_boots
+    assert not job_for("a/b").exactly().settings.dry_boots
     site("hosts: {prod: {role: production, gpu: h100-nvl}}")
-    assert plan_job("a/b").exactly().settings.dry_boots
+    assert job_for("a/b").exactly().settings.dry_boots

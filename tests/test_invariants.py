@@ -18,8 +18,7 @@ from dropgate.config.site import Site
 from dropgate.engine.server import bench
 from dropgate.evaluation import cache as store
 from dropgate.outcome.run import Outcome
-from dropgate.pipeline import finalize as card
-from dropgate.pipeline import terms
+from dropgate.pipeline import finalize, terms
 from dropgate.pipeline.stages import plausibility
 from dropgate.registry.outbox import deliver_abandoned
 from dropgate.registry.promotion import weights
@@ -48,7 +47,7 @@ WITHOUT_ITS_FIX = {
     "4 terms": (terms, "wider_terms", lambda *_: {}),
     "5 rollback": (history.History, "pull_of", lambda *_: None),
     "6 host": (Site, "not_trusted", ""),
-    "7 deaths": (card, "_deaths", lambda held, _: held.deaths),
+    "7 deaths": (finalize, "_crashes", lambda held, _: held.crashes),
     "7 variables": (store, "shaping_variables", dict),
     "8 stop": (cancellation, "signalled", lambda: None),
     "8 damage": (store, "DAMAGE", ()),

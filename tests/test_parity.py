@@ -14,8 +14,8 @@ from dropgate.evaluation.cache import ResponseCache
 from dropgate.evaluation.dataset.harness import STOCK_TASKS
 from dropgate.evaluation.dataset.workload import build_workload
 from dropgate.evaluation.logs.samples import read_samples
-from dropgate.evaluation.results import answer
 from dropgate.evaluation.runner.loop import Tally
+from dropgate.evaluation.runner.session import answer
 from dropgate.evaluation.size import token_counter
 from dropgate.evaluation.suite import Suite
 from dropgate.gate.suite import Gate

@@ -16,7 +16,6 @@ from dropgate.gate.suite import Gate
 from dropgate.outcome.parts import Identity, Incumbent
 from dropgate.pipeline import shared_replies
 from dropgate.pipeline.approval import approvable, approve
-from dropgate.pipeline.request import plan_job
 from dropgate.pipeline.settings import load_settings
 from dropgate.registry.promotion import weights
 from dropgate.registry.promotion.alias import promote, roll_back
@@ -26,6 +25,7 @@ from dropgate.registry.slots.ledger import Ledger
 from dropgate.registry.store import Registry
 from dropgate.storage.gc import collect
 from tests.support.command import wait_for
+from tests.support.jobs import job_for
 from tests.support.records import delivered, passed
 from tests.support.tiny import Tiny
 
@@ -133,20 +133,20 @@ def test_the_printed_command_has_the_evaluated_flags_and_productions_placement()
 def test_replies_of_a_lost_host_reach_the_next(elsewhere, monkeypatch):
     elsewhere("hosts: {one: {}, two: {}}", "one")
     monkeypatch.setattr(shared_replies, "EVERY_S", 0.1)
-    job, registry, evidence = plan_job("a/b"), Registry(), ResponseCache("shared")
+    job, registry, evidence = job_for("a/b"), Registry(), ResponseCache("shared")
     workload = build_workload(job.suite, chat=True, context_tokens=2048)
     lost, following = (Tally(workload, Gate(workload.rules), {}) for _ in range(2))
     key = next(lost.missing()).key
     with evidence.writer() as writer:
         writer.keep([(key, Reply(text="kept"))])
-    evidence.keep_death(death := RootCause(fault="unknown", text="it died"))
+    evidence.keep_crash(death := RootCause(fault="unknown", text="it died"))
     with pytest.raises(KeyboardInterrupt), shared_replies.sharing(job, registry, lost, evidence):
         wait_for(lambda: registry.shared.read("progress-shared"))
         raise KeyboardInterrupt
     evidence.forget()
     with shared_replies.sharing(job, registry, following, evidence):
         assert following.replies == evidence.replies() == {key: Reply(text="kept")}
-        assert list(evidence.deaths().causes.values()) == [death]
+        assert list(evidence.crashes().causes.values()) == [death]
     assert registry.shared.read("progress-shared") is None
 
 

@@ -11,6 +11,7 @@ import pytest
 
 from dropgate.engine.server.bench import Bench
 from dropgate.evaluation.dataset.workload import build_workload
+from dropgate.pipeline.context import Context
 from dropgate.pipeline.rehearsal.stages import before, plan_rehearsal
 from dropgate.registry.store import Registry
 from tests.support.command import FAULTY, HANG, codes, descendants, run_json, start, wait_for
@@ -53,7 +54,8 @@ def test_after_a_change_of_driver_the_stored_reference_stands_in_for_the_old_sta
     monkeypatch.setattr(platform, "machine", lambda: "a newer driver")
     rehearsal = plan_rehearsal("default", None, None, None, False)
     with Bench(tmp_path) as bench:
-        old = before(rehearsal, build_workload(rehearsal.job.suite, chat=True, context_tokens=512), Registry(), bench)
+        workload = build_workload(rehearsal.job.suite, chat=True, context_tokens=512)
+        old = before(rehearsal, workload, Context(rehearsal.job, Registry(), bench))
     assert not list(tmp_path.glob("*.log")), "it booted"
     stack = old.value.reference.stack
     assert stack.model_copy(update={"driver": "new"}).changes_since(stack) == (f"driver: {old_driver} -> new",)

@@ -13,7 +13,7 @@ from dropgate.engine.client import remote
 from dropgate.engine.client.remote import usual_key_variable
 from dropgate.engine.client.responses import read_completion, refusal
 from dropgate.errors import RequestRefusedError
-from dropgate.pipeline.remote import Order, evaluate
+from dropgate.pipeline.remote import Order, score_server
 from tests.support.command import codes, run_json
 from tests.support.endpoint import endpoint
 
@@ -41,7 +41,7 @@ def score(tmp_path, one_database, monkeypatch):
         (tmp_path / "ours.jsonl").write_text("\n".join(map(json.dumps, rows)))
         suite = {"tasks": [{"name": "ours", "file": "ours.jsonl", **dict(task)}]}
         (tmp_path / "suite.yaml").write_text(json.dumps(suite))
-        return evaluate(Order(server.url, "m", {}, str(tmp_path / "suite.yaml"), **order), Site())
+        return score_server(Order(server.url, "m", {}, str(tmp_path / "suite.yaml"), **order), Site())
 
     return score
 

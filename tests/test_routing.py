@@ -19,7 +19,6 @@ from dropgate.errors import ElsewhereError
 from dropgate.fit.setup import Model
 from dropgate.hardware.machine import this_machine
 from dropgate.hardware.survey import first_site
-from dropgate.pipeline.request import plan_job
 from dropgate.pipeline.settings import load_settings
 from dropgate.pipeline.stages.fitting import fit
 from dropgate.pipeline.stages.inspection import Inspection
@@ -30,6 +29,7 @@ from dropgate.registry.store import Registry
 from dropgate.runtime.processes import Child, child_environment
 from dropgate.template.rendering import Rendering
 from tests.support.command import codes, run_json, wait_for
+from tests.support.jobs import job_for
 from tests.support.nvml import fake_cards
 from tests.support.records import delivered, passed
 from tests.support.tiny import hollow_llama_70b
@@ -192,9 +192,9 @@ with lease.lease(this_machine(load_site()), 0.9):
 
 def test_neither_a_sandbox_nor_a_cpu_promotes_for_a_gpu(site, monkeypatch):
     site(FLEET + "  lent: {role: sandbox}")
-    assert "CPU" in plan_job("a/b").barred
+    assert "CPU" in job_for("a/b").barred
     monkeypatch.setenv("DROPGATE_HOST", "lent")
-    assert "sandbox" in plan_job("a/b").barred
+    assert "sandbox" in job_for("a/b").barred
 
 
 @pytest.mark.parametrize("name", ["NVIDIA H100 NVL", "NVIDIA Novel 9000"])

@@ -3,7 +3,7 @@ import pytest
 from dropgate import InputError, paths
 from dropgate.config.site import load_site
 from dropgate.config.units import parse_count
-from dropgate.pipeline.request import plan_job
+from tests.support.jobs import job_for
 
 CLEAN = """\
 hosts:
@@ -73,15 +73,15 @@ def test_counts_mean_what_they_mean_to_vllm(text, count):
 
 def test_the_example_site_is_valid(monkeypatch):
     monkeypatch.setenv("DROPGATE_SITE", str(paths.bundled("configs", "site.example.yaml")))
-    assert plan_job("a/b").suite_name == "standard"
+    assert job_for("a/b").suite_name == "standard"
 
 
 def test_only_the_slots_own_suite_promotes(tmp_path, site, monkeypatch):
     (tmp_path / "mine.yaml").write_text("tasks: [smoke_arithmetic]")
-    assert not plan_job("a/b").held_back
-    assert not plan_job("a/b", suite="smoke").held_back
-    assert "own suite" in plan_job("a/b", suite=str(tmp_path / "mine.yaml")).held_back
-    assert "dropgate promote" in plan_job("a/b", promote=False).held_back
+    assert not job_for("a/b").held_back
+    assert not job_for("a/b", suite="smoke").held_back
+    assert "own suite" in job_for("a/b", suite=str(tmp_path / "mine.yaml")).held_back
+    assert "dropgate promote" in job_for("a/b", promote=False).held_back
     site("hosts: {students: {role: sandbox}}")
     monkeypatch.setenv("DROPGATE_HOST", "students")
-    assert "sandbox" in plan_job("a/b").held_back
+    assert "sandbox" in job_for("a/b").held_back

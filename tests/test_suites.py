@@ -16,11 +16,11 @@ from dropgate.evaluation.code_sandbox import runs_to_its_end
 from dropgate.evaluation.dataset.workload import build_workload
 from dropgate.evaluation.requests import Reply
 from dropgate.evaluation.suite import Suite, find_suite, load_suite
-from dropgate.pipeline.request import plan_job
 from dropgate.pipeline.stages.fitting import fit
 from dropgate.pipeline.stages.preparation import prepare
 from tests.support.checking import inspected
 from tests.support.command import codes, run
+from tests.support.jobs import job_for
 from tests.support.records import read_own_items
 
 needs_sandbox = pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")
@@ -165,7 +165,7 @@ def test_a_bad_suite_is_refused_before_any_card_is_taken(built, text, message):
 def test_a_suite_that_the_context_cannot_hold_is_held_and_never_cut(tiny, tmp_path):
     (tmp_path / "suite.yaml").write_text("tasks: [{name: smoke_arithmetic, config: {num_fewshot: 40}}]")
     job, inspection = (
-        plan_job(str(tiny), suite=str(tmp_path / "suite.yaml")),
+        job_for(str(tiny), suite=str(tmp_path / "suite.yaml")),
         inspected(tiny, "--max-model-len=512").value,
     )
     staged = prepare(job, inspection, fit(inspection, job.settings).value)

@@ -15,10 +15,12 @@ import pytest
 
 from dropgate.engine.server.bench import Bench
 from dropgate.gate.task import mean_score
-from dropgate.pipeline.stages.baseline import baseline
+from dropgate.pipeline.context import Context
+from dropgate.pipeline.stages.baseline import Lineup, baseline
 from dropgate.registry.store import Registry
 from dropgate.runtime.processes import free_port
 from tests.support.command import ROOT, all_gone, codes, descendants, run, run_json, start, wait_for
+from tests.support.jobs import to_the_end
 from tests.support.real import SMALL, add_noise, copy_of, staged
 from tests.support.tiny import hollow_llama_70b
 
@@ -126,7 +128,9 @@ def test_another_host_takes_the_baseline_from_mlflow_and_evaluates_it_again_for_
     def baseline_for(suite):
         job, inspection, workload, launch = staged(SMALL, suite=suite, vllm_args=["--seed=1"])
         with Bench(tmp_path) as bench:
-            return baseline(job, inspection, launch, workload, Registry(), bench).value.scores
+            return baseline(
+                Lineup(Context(job, Registry(), bench), inspection, launch, workload), to_the_end
+            ).value.scores
 
     fetched = baseline_for("smoke")
     assert {name: mean_score(scores) for name, scores in fetched.items()} == {

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from dropgate.pipeline.stages import trial
+from dropgate.pipeline import schedule
 from tests.support.tiny import Tiny
 from tests.support.world import SLOT, Stock, Terms, World
 
@@ -95,7 +95,7 @@ def test_a_worse_candidate_costs_the_baseline_that_shows_it_and_its_repeat_nothi
 
 @pytest.mark.parametrize(("boots_worth", "boots"), [(1000, 1), (0, 2)])
 def test_a_good_candidate_is_booted_again_only_if_much_was_left(week, monkeypatch, boots_worth, boots):
-    monkeypatch.setattr(trial, "BOOTS_WORTH", boots_worth)
+    monkeypatch.setattr(schedule, "BOOTS_WORTH", boots_worth)
     outcome = week.triage(week.model(right=RIGHT + 5))
     (task,), spent = outcome.tasks, week.spent(outcome)
     assert (outcome.promoted, task.items_used, task.gained, task.lost, outcome.reused) == (True, ITEMS, 5, 0, False)

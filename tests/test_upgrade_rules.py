@@ -16,7 +16,7 @@ from dropgate.gate.soak import Round, judge_soak
 from dropgate.hardware.health import Monitor
 from dropgate.loadtest.benchmark import check_host
 from dropgate.loadtest.figures import Level, judge_targets
-from dropgate.pipeline.finalize import release_card
+from dropgate.pipeline.finalize import release_gpus
 from dropgate.pipeline.settings import load_settings
 from tests.support.command import run_json
 from tests.support.nvml import fake_cards
@@ -100,8 +100,8 @@ def test_a_throttled_card_is_a_warning_about_the_host_and_a_memory_error_is_our_
 )
 def test_an_engine_that_keeps_dying_fails_only_a_rehearsal_and_only_by_its_own_error(tmp_path, kind, raised, severity):
     bench, lost = Bench(tmp_path), EngineLostError("gone")
-    bench.deaths.append(RootCause(fault="host", text="why", raised=raised))
-    outcome, error = release_card(bench, load_settings(), passed("chat", "a/b", kind=kind), lost)
+    bench.crashes.append(RootCause(fault="host", text="why", raised=raised))
+    outcome, error = release_gpus(bench, load_settings(), passed("chat", "a/b", kind=kind), lost)
     assert (said(outcome.findings), error) == ({"engine-died": severity}, None if severity == "block" else lost)
 
 

@@ -59,6 +59,10 @@ class FilesChangedError(InfrastructureError):
     """A checkpoint's files are no longer those that its digest names."""
 
 
+class BootRefusedError(InfrastructureError):
+    """vLLM does not start for a model that a run needs besides its candidate, or for the candidate a second time."""
+
+
 class EngineLostError(InfrastructureError):
     """The engine died or stopped answering."""
 

@@ -8,8 +8,8 @@ import numpy as np
 from dropgate.checkpoint.metadata import read_checkpoint, read_folder, resolve
 from dropgate.checkpoint.pull import pull
 from dropgate.checkpoint.source import parse_reference
-from dropgate.pipeline.request import plan_job
 from dropgate.pipeline.stages import fitting, inspection, preparation
+from tests.support.jobs import job_for
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -36,7 +36,7 @@ def add_noise(folder, strength, only="mlp"):
 
 def staged(model, **options):
     """The job, the inspection, the workload and the launch, with no Prefect, MLflow or engine."""
-    job = plan_job(str(model), **options)
+    job = job_for(str(model), **options)
     inspected = inspection.inspect(inspection.resolve(job.reference).value, job.settings).value
     fitted = fitting.fit(inspected, job.settings).value
     workload = preparation.prepare(job, inspected, fitted).value

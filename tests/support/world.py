@@ -20,9 +20,10 @@ from mlflow.exceptions import MlflowException
 
 from dropgate import DropgateError
 from dropgate.checkpoint.scan import scan
+from dropgate.orchestration import tasks
 from dropgate.orchestration.orchestrator import load_flow
 from dropgate.outcome.run import UnjudgedError
-from dropgate.pipeline import approval, run
+from dropgate.pipeline import approval, bench_run
 from dropgate.registry.store import Registry
 from dropgate.runtime import progress
 from tests.support.scripted import on_fake_engine
@@ -83,9 +84,9 @@ class Stock:
         patch.setenv("MLFLOW_SQLALCHEMYSTORE_POOLCLASS", "NullPool")  # No connection may cross a fork.
         for name in ("DROPGATE_HOME", "DROPGATE_HOST", "FAKE_DEATH"):
             patch.setenv(name, "")
-        patch.setattr(run, "Task", lambda function, **_: function)
+        patch.setattr(tasks, "Task", lambda function, **_: function)
         for name in ("create_markdown_artifact", "create_link_artifact"):
-            patch.setattr(run, name, lambda *_, **__: None)
+            patch.setattr(bench_run, name, lambda *_, **__: None)
         patch.setattr(approval, "load_flow", lambda name: self.flows[name])
         for seed, (name, model) in enumerate(MODELS.items()):
             tiny = Tiny(folder / name, seed)

@@ -52,11 +52,10 @@ def evaluate(
             raise InputError("--model is empty.", f"{url}/models lists the names.")
         site, fields, timeout_s = load_site(), body_from(body), seconds_of("--timeout", timeout)
         terminal.stage_began("loading the suite")
-        from dropgate.pipeline.remote import Order
-        from dropgate.pipeline.remote import evaluate as run
+        from dropgate.pipeline.remote import Order, score_server
 
         order = Order(
             url, model, fields, suite, slot, base, thinking_tokens, concurrency, reuse, key_variable, timeout_s
         )
-        outcome = run(order, site)
+        outcome = score_server(order, site)
         terminal.answer(outcome.model_dump(mode="json"), *outcome_view(outcome), code=outcome.verdict.exit_code)

@@ -2,13 +2,12 @@
 
 import platform
 import tempfile
-import time
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Literal, ParamSpec, TypeVar
+from typing import Literal
 
 from dropgate import paths
 from dropgate.checkpoint.source import parse_reference
@@ -21,8 +20,8 @@ from dropgate.engine.server.process import Launch
 from dropgate.errors import DropgateError
 from dropgate.evaluation.cache import ResponseCache
 from dropgate.evaluation.dataset.workload import Workload
-from dropgate.evaluation.results import answer
 from dropgate.evaluation.runner.loop import Tally
+from dropgate.evaluation.runner.session import answer
 from dropgate.evaluation.suite import load_suite
 from dropgate.findings import Finding, Staged, block
 from dropgate.fit.plan import Plan
@@ -30,20 +29,18 @@ from dropgate.gate.explain import explain
 from dropgate.gate.suite import Gate
 from dropgate.gate.task import TaskResult
 from dropgate.hardware.health import Health
-from dropgate.outcome.parts import StageTime
+from dropgate.outcome.parts import Boot, Course, Plans, Scores, StageTime
 from dropgate.pipeline.request import Job
 from dropgate.pipeline.settings import Settings
+from dropgate.pipeline.stage_runner import Ended, StageRunner
 from dropgate.pipeline.stages.fitting import choose
 from dropgate.pipeline.stages.inspection import Inspection, inspect, resolve
 from dropgate.pipeline.stages.placement import gaps
 from dropgate.pipeline.stages.preparation import prepare, pull, scan
 from dropgate.probes.rounds import run_probes
 from dropgate.probes.subject import Subject
-from dropgate.runtime import progress
 from dropgate.runtime.values import KIB, Frozen
 
-P = ParamSpec("P")
-T = TypeVar("T")
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ITEMS = 24
 LOG_BYTES = 200 * KIB
@@ -64,65 +61,38 @@ class BootReport(Frozen):
     engine_log: str
 
 
-class _Stopped(Exception):
-    pass
+def boot(launch: Launch, bench: Bench) -> Staged[None]:
+    planned = Plans(fit=tuple(filter(None, [launch.plan])))
+    if refusal := bench.boot(launch):
+        return Staged(None, "it did not start", (refusal,), (planned,))
+    findings = tuple(gaps(launch.plan, bench.figures))
+    return Staged(None, str(launch.candidate.engine), findings, (planned, Boot(boot=bench.figures)))
 
 
-@dataclass
-class _Check:
-    bench: Bench
-    stages: list[StageTime] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)
-    plan: Plan | None = None
-    logged: BootFigures | None = None
-    tasks: tuple[TaskResult, ...] = ()
+def probe(launch: Launch, inspection: Inspection, bench: Bench) -> Staged[None]:
+    subject = Subject(launch.candidate, inspection.rendering, Needs(), inspection.native)
+    return Staged(None, "prompts, replies and streaming", bench.use(lambda client: run_probes(client, subject)))
 
-    def run(self, job: Job) -> None:
-        source = self._stage("resolve", resolve, job.reference)
-        inspection = self._stage("inspect", inspect, source, job.settings)
-        fitted = self._stage("fit", choose, inspection, job.settings)
-        workload = self._stage("prepare", prepare, job, inspection, fitted)
-        self._stage("pull", pull, inspection)
-        launch = self._stage("scan", scan, job, inspection, fitted, workload)
-        self._stage("boot", self._boot, launch)
-        self._stage("probe", self._probe, launch, inspection)
-        self._stage("evaluate", self._evaluate, launch, inspection, workload)
 
-    def _stage(self, name: str, stage: Callable[P, Staged[T]], *args: P.args, **kwargs: P.kwargs) -> T:
-        progress.listener.stage_began(name)
-        began = time.monotonic()
-        try:
-            staged = stage(*args, **kwargs)
-        except DropgateError as error:
-            self.findings.append(block("our-fault", error.message, error.fix))
-            raise _Stopped from error
-        self.findings += staged.findings
-        self.stages.append(StageTime(name=name, seconds=round(time.monotonic() - began, 2), summary=staged.summary))
-        ended = any(finding.ends_run for finding in staged.findings)
-        progress.listener.stage_ended(name, staged.summary, self.stages[-1].seconds, not ended)
-        if ended:
-            raise _Stopped
-        return staged.value
+def evaluate(launch: Launch, inspection: Inspection, workload: Workload, bench: Bench) -> Staged[None]:
+    tally, cache = Tally(workload, Gate(workload.rules), {}), ResponseCache("doctor")
+    answer(bench, launch, inspection.rendering, tally, cache)
+    cache.forget()
+    tasks = tuple(tally.gate.results())
+    return Staged(None, f"{len(tally.scores)} items", tuple(explain(tasks, "default")), (Scores(tasks=tasks),))
 
-    def _boot(self, launch: Launch) -> Staged[None]:
-        self.plan = launch.plan
-        if refusal := self.bench.boot(launch):
-            return Staged(None, "it did not start", (refusal,))
-        self.logged = self.bench.figures
-        return Staged(None, str(launch.candidate.engine), tuple(gaps(launch.plan, self.logged)))
 
-    def _probe(self, launch: Launch, inspection: Inspection) -> Staged[None]:
-        subject = Subject(launch.candidate, inspection.rendering, Needs(), inspection.native)
-        return Staged(
-            None, "prompts, replies and streaming", self.bench.use(lambda client: run_probes(client, subject))
-        )
-
-    def _evaluate(self, launch: Launch, inspection: Inspection, workload: Workload) -> Staged[None]:
-        tally, evidence = Tally(workload, Gate(workload.rules), {}), ResponseCache("doctor")
-        answer(self.bench, launch, inspection.rendering, tally, evidence)
-        evidence.forget()
-        self.tasks = tuple(tally.gate.results())
-        return Staged(None, f"{len(tally.scores)} items", tuple(explain(self.tasks, "default")))
+def _run_stages(run: StageRunner, job: Job, bench: Bench) -> None:
+    source = run.stage(resolve, job.reference)
+    inspection = run.stage(inspect, source, job.settings)
+    fitted = run.timed("fit", partial(choose, inspection, job.settings))
+    run.leave_if_ended()
+    workload = run.stage(prepare, job, inspection, fitted)
+    run.stage(pull, inspection)
+    launch = run.stage(scan, job, inspection, fitted, workload)
+    run.stage(boot, launch, bench)
+    run.stage(probe, launch, inspection, bench)
+    run.stage(evaluate, launch, inspection, workload, bench)
 
 
 def check_boot(settings: Settings, model: str = MODEL) -> BootReport:
@@ -134,21 +104,24 @@ def check_boot(settings: Settings, model: str = MODEL) -> BootReport:
     few = tuple(task.model_copy(update={"items": ITEMS}) for task in smoke.tasks[-2:])
     job = Job(parse_reference(model), settings, "smoke", smoke.model_copy(update={"tasks": few}), "", {})
     with tempfile.TemporaryDirectory() as scratch:
-        with Bench(Path(scratch)) as bench, suppress(_Stopped):
-            (check := _Check(bench)).run(job)
+        with Bench(Path(scratch)) as bench, suppress(Ended):
+            try:
+                _run_stages(run := StageRunner(job.opening_outcome()), job, bench)
+            except DropgateError as error:
+                run.learn(Course(findings=(*run.outcome.findings, block("our-fault", error.message, error.fix))))
         log = Path(scratch, LOG_NAME).read_bytes()[-LOG_BYTES:] if Path(scratch, LOG_NAME).exists() else b""
-    machine = settings.machine
+    machine, check = settings.machine, run.outcome
     versions = {"dropgate": version("dropgate"), "python": platform.python_version(), "system": platform.platform()}
     return BootReport(
         works=bool(check.tasks) and not any(finding.ends_run for finding in check.findings),
         model=model,
         engine=str(settings.engine),
         versions=versions | {"driver": machine.driver, "cuda": machine.cuda},
-        stages=tuple(check.stages),
-        findings=tuple(check.findings),
-        plan=check.plan,
-        logged=check.logged,
+        stages=check.stages,
+        findings=check.findings,
+        plan=next(iter(check.fit), None),
+        logged=check.boot,
         tasks=check.tasks,
-        health=bench.health,
+        health=bench.lease.health,
         engine_log=redact(log.decode("utf-8", "replace")),
     )

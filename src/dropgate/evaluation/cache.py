@@ -33,10 +33,10 @@ PRAGMA user_version = {FORMAT};
 """
 DAMAGE = (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 """The first is a missing table, or text that is not UTF-8. Any other code is the host's trouble."""
-DEATHS_FILE = "deaths.json"
+CRASHES_FILE = "deaths.json"
 
 
-class Deaths(Frozen):
+class Crashes(Frozen):
     """Of the engine, while the replies were gathered. They go wherever the replies go."""
 
     format: Literal[1] = 1
@@ -116,15 +116,15 @@ class ResponseCache:
             lambda database: database.execute("INSERT OR REPLACE INTO notes VALUES (?, ?, ?)", (self.key, name, note))
         )
 
-    def deaths(self) -> Deaths:
-        return self.recall(DEATHS_FILE, Deaths) or Deaths()
+    def crashes(self) -> Crashes:
+        return self.recall(CRASHES_FILE, Crashes) or Crashes()
 
-    def keep_deaths(self, more: Deaths) -> None:
+    def keep_crashes(self, more: Crashes) -> None:
         if more.causes:
-            self.keep_note(DEATHS_FILE, Deaths(causes=self.deaths().causes | more.causes).model_dump_json())
+            self.keep_note(CRASHES_FILE, Crashes(causes=self.crashes().causes | more.causes).model_dump_json())
 
-    def keep_death(self, cause: RootCause) -> None:
-        self.keep_deaths(Deaths(causes={secrets.token_hex(8): cause}))
+    def keep_crash(self, cause: RootCause) -> None:
+        self.keep_crashes(Crashes(causes={secrets.token_hex(8): cause}))
 
     def forget(self) -> None:
         def delete(database: sqlite3.Connection) -> None:

@@ -15,7 +15,7 @@ from dropgate.checkpoint.scan import scan
 from dropgate.errors import DropgateError
 from dropgate.findings import Staged, apply_waivers
 from dropgate.orchestration.queue import next_triage
-from dropgate.pipeline.request import plan_job
+from dropgate.pipeline.request import TriageRequest, plan_job
 from dropgate.pipeline.stages.baseline import on_slots_engine
 from dropgate.pipeline.stages.fitting import dry_boot, fit
 from dropgate.pipeline.stages.inspection import inspect, resolve
@@ -48,7 +48,7 @@ def keep_looking_ahead(queues: Sequence[str]) -> None:
 
 def fetch_for(parameters: Mapping[str, Any]) -> None:
     """Only what the run would fetch on this host, and only if the disk has as much again for the run in hand."""
-    job = on_slots_engine(plan_job(**parameters)).exactly()
+    job = on_slots_engine(plan_job(TriageRequest.model_validate(parameters))).exactly()
     settings = job.settings
 
     def passed(staged: Staged[T]) -> T:

@@ -59,7 +59,7 @@ def find_target(settings: Settings, url: str | None, registry: Registry, bench: 
     served, key = last_served(settings.slot_name), os.environ.get(API_KEY, "").strip() or "none"
     address = url.rstrip("/").removesuffix("/v1") if url else served and served.url
     if address and is_healthy(endpoint := Endpoint(address, key, settings.slot_name)):
-        bench.lease(settings.machine, free_share=0)  # So that no other run frees the cards under it.
+        bench.lease.take(settings.machine, free_share=0)  # So that no other run frees the cards under it.
         release = (
             served.release
             if served and not url

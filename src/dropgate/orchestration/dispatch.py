@@ -101,6 +101,7 @@ def movable(function: Callable[P, M]) -> Callable[P, M | HandedOver]:
         except DropgateError as error:
             outwait_outage()
             parameters = inspect.signature(function).bind(*args, **kwargs).arguments
+            parameters.pop("head_start", None)  # It is of this process alone.
             if moved := _hand_over(function.__name__, parameters, error):
                 _leave_answer(handed_over=moved.model_dump(mode="json"))
                 return moved

@@ -28,24 +28,22 @@ WORKERS_RUN = "PREFECT__FLOW_RUN_ID"
 """Set in the process of a run that a worker started."""
 
 
-def run_flow(name: str, **parameters: Any) -> Any:
-    return run_flow_with(name, parameters)
+Meanwhile = Callable[[], Mapping[str, Any]]
+"""Is called while an embedded server starts, and gives more parameters for a flow that runs in this process."""
 
 
-def run_flow_with(name: str, parameters: Mapping[str, Any], meanwhile: Callable[[], None] | None = None) -> Any:
-    """`meanwhile` is called while an embedded server starts."""
+def run_flow(name: str, parameters: Mapping[str, Any] = {}, meanwhile: Meanwhile = dict) -> Any:
     os.environ.update(NO_TELEMETRY)
     if os.environ.get("PREFECT_API_URL"):
         check_server()
-        return load_flow(name)(**parameters)
+        return load_flow(name)(**parameters, **meanwhile())
     os.environ["PREFECT_HOME"] = str(paths.home("prefect"))
     with ExitStack() as stack:
         # One start at a time in a home, since a start migrates the database.
         with FileLock(paths.home("prefect") / "start.lock"):
             _set_aside_if_damaged("SELECT count(*) FROM sqlite_master")
             server = stack.enter_context(_EmbeddedServer())
-            if meanwhile:
-                meanwhile()
+            parameters = {**parameters, **meanwhile()}
             flow = load_flow(name)  # The imports take as long as the server's start, so they overlap.
             server.wait_until_ready()
         stack.enter_context(server.selected())

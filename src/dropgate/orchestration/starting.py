@@ -1,6 +1,6 @@
 """Starting a flow from the command line. Prefect is imported late, so that an embedded server starts meanwhile."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from pydantic import BaseModel
@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from dropgate.config.site import Site
 from dropgate.errors import InfrastructureError, InputError
 from dropgate.orchestration.deployments import HandedOver, find_deployment
-from dropgate.orchestration.orchestrator import run_flow_with
+from dropgate.orchestration.orchestrator import Meanwhile, run_flow
 from dropgate.outcome.run import UnjudgedError
 from dropgate.runtime import progress
 
@@ -23,7 +23,7 @@ def start_flow(
     *,
     here: bool,
     detach: bool,
-    meanwhile: Callable[[], None] | None = None,
+    meanwhile: Meanwhile = dict,
 ) -> M | HandedOver:
     """On a worker where there is a fleet, and otherwise in this process. With `detach` no worker is waited for."""
     answer: M | HandedOver
@@ -36,7 +36,7 @@ def start_flow(
         raise InputError("--detach needs a worker to run it.", "See `dropgate deploy` and `dropgate worker`.")
     else:
         try:
-            answer = run_flow_with(flow, parameters, meanwhile)
+            answer = run_flow(flow, parameters, meanwhile)
         except UnjudgedError as error:
             answer = kind.model_validate(error.outcome)
     while isinstance(answer, HandedOver) and not detach:

@@ -14,8 +14,9 @@ from dropgate.gate.explain import blind_spots
 from dropgate.gate.task import detectable_drop
 from dropgate.outcome.run import Outcome
 from dropgate.pipeline.request import Job
-from dropgate.pipeline.stages.baseline import as_on_the_bench, on_slots_engine, stored_tally
+from dropgate.pipeline.stages.baseline import on_slots_engine
 from dropgate.pipeline.stages.fitting import fit
+from dropgate.pipeline.stages.incumbent import as_on_the_bench, look_up_incumbent
 from dropgate.pipeline.stages.inspection import inspect, resolve
 from dropgate.pipeline.stages.placement import served_gib
 from dropgate.pipeline.stages.preparation import size_up
@@ -122,6 +123,6 @@ def _unanswered_by_incumbent(job: Job, workload: Workload, registry: Registry) -
     unjudged = {
         name: replace(task, judge=None, match="exact") if task.judge else task for name, task in workload.tasks.items()
     }
-    evidence = ResponseCache(cache_key(incumbent, job.settings.machine))
-    tally = stored_tally(replace(workload, tasks=unjudged), incumbent, evidence, registry)  # No judge is asked.
+    cache = ResponseCache(cache_key(incumbent, job.settings.machine))
+    tally = look_up_incumbent(cache, incumbent, replace(workload, tasks=unjudged), registry)  # No judge is asked.
     return len(tally.gate.order) - len(tally.scores)

@@ -1,54 +1,56 @@
-"""Stages that are begun before their flow is, while its servers start."""
+"""A triage's first two stages need neither Prefect nor MLflow, so the command begins them while those start."""
 
-from collections.abc import Callable
 from concurrent.futures import Future
-from functools import wraps
-from inspect import unwrap
 from threading import Thread
-from typing import Any, ParamSpec, TypeVar
 
+from dropgate.checkpoint.source import Source
 from dropgate.findings import Staged
-
-P = ParamSpec("P")
-T = TypeVar("T")
-Begun = Future[tuple[tuple[object, ...], Staged[Any] | Exception]]
-"""The arguments that a stage was given, and what came of it."""
-_begun: dict[str, Begun] = {}
+from dropgate.pipeline.request import Job
+from dropgate.pipeline.settings import Settings
+from dropgate.pipeline.stages import inspection
+from dropgate.pipeline.stages.inspection import Inspection
 
 
-def may_be_begun(stage: Callable[P, Staged[T]]) -> Callable[P, Staged[T]]:
-    """Its first call waits for a head start, and takes the result or the failure if the arguments were the same."""
+class HeadStart:
+    """A planned job, and its stages `resolve` and `inspect`. Each takes its early result once, if it has one."""
 
-    @wraps(stage)
-    def taken_over(*args: P.args, **kwargs: P.kwargs) -> Staged[T]:
-        if (begun := _begun.pop(stage.__name__, None)) and begun.result()[0] == args:
-            if isinstance(result := begun.result()[1], Exception):
-                raise result
-            return result
-        return stage(*args, **kwargs)
+    __slots__ = ("_inspected", "_resolved", "job")  # With no `__dict__`, Prefect records only this parameter's type.
 
-    return taken_over
+    def __init__(self, job: Job) -> None:
+        self.job = job.exactly()
+        self._resolved: Future[Staged[Source]] | None = None
+        self._inspected: Future[Staged[Inspection]] | None = None
 
+    def begin(self) -> None:
+        import dropgate.checkpoint.hub  # noqa: F401 (so that two threads do not import the hub's client at once)
 
-def found_a_fault(stage: str) -> bool:
-    """So far."""
-    if not ((begun := _begun.get(stage)) and begun.done()):
-        return False
-    return isinstance(result := begun.result()[1], Exception) or any(finding.ends_run for finding in result.findings)
+        resolved = self._resolved = Future()
+        inspected = self._inspected = Future()
 
+        def both() -> None:
+            try:
+                resolved.set_result(source := inspection.resolve(self.job.reference))
+                inspected.set_result(inspection.inspect(source.value, self.job.settings))
+            except Exception as error:
+                (inspected if resolved.done() else resolved).set_exception(error)
 
-def begin(first: Callable[..., Staged[Any]], argument: object, then: Callable[..., Staged[Any]], other: object) -> None:
-    """On a thread: `first(argument)`, and `then(its value, other)`."""
+        Thread(target=both, daemon=True).start()
 
-    def attempt(stage: Callable[..., Staged[Any]], *args: object) -> tuple[tuple[object, ...], Staged[Any] | Exception]:
-        try:
-            return args, unwrap(stage)(*args)
-        except Exception as error:
-            return args, error
+    @property
+    def found_a_fault(self) -> bool:
+        """So far."""
+        done = [each for each in (self._resolved, self._inspected) if each and each.done()]
+        return any(each.exception() or any(finding.ends_run for finding in each.result().findings) for each in done)
 
-    def both(one: Begun, two: Begun) -> None:
-        one.set_result(done := attempt(first, argument))
-        two.set_result(((), done[1]) if isinstance(done[1], Exception) else attempt(then, done[1].value, other))
+    def resolve(self) -> Staged[Source]:
+        early, self._resolved = self._resolved, None
+        if early is None:
+            self._inspected = None  # After a first try that failed, it will never come.
+        return early.result() if early else inspection.resolve(self.job.reference)
 
-    _begun.update({first.__name__: Future(), then.__name__: Future()})
-    Thread(target=both, args=(_begun[first.__name__], _begun[then.__name__]), daemon=True).start()
+    def inspect(self, source: Source, settings: Settings) -> Staged[Inspection]:
+        """The slot's engine may have turned out to be another."""
+        early, self._inspected = self._inspected, None
+        if early:
+            early.exception()
+        return early.result() if early and settings == self.job.settings else inspection.inspect(source, settings)

@@ -7,35 +7,37 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 from dropgate.config.site import Site, Slot, site_path
 from dropgate.engine.candidate import Sampling
 from dropgate.engine.client.api import Client
 from dropgate.engine.client.remote import Remote, usual_key_variable
 from dropgate.engine.client.responses import Json
-from dropgate.errors import CancelledError, DropgateError, InputError, RequestRefusedError
+from dropgate.errors import InputError, RequestRefusedError
 from dropgate.evaluation import items
 from dropgate.evaluation.cache import ResponseCache
 from dropgate.evaluation.dataset.workload import Workload, build_workload
 from dropgate.evaluation.requests import Reply, Request
 from dropgate.evaluation.results import item_results, task_results
 from dropgate.evaluation.runner import loop
-from dropgate.evaluation.runner.loop import Tally
+from dropgate.evaluation.runner.loop import Enough, Tally
 from dropgate.evaluation.runner.sender import RemoteSender
 from dropgate.evaluation.suite import find_suite, load_suite
-from dropgate.findings import Finding, Severity, Verdict, block, hold, some, verdict_of, warn
+from dropgate.findings import Finding, Severity, Staged, hold, some, warn
 from dropgate.gate.explain import explain_gate
 from dropgate.gate.suite import Gate
-from dropgate.outcome.parts import Course, Identity, Scores, StageTime
+from dropgate.outcome.parts import Identity, Scores
 from dropgate.outcome.run import Outcome
+from dropgate.pipeline.model_eval import ModelEval, Work
+from dropgate.pipeline.run import Run
 from dropgate.pipeline.stages.fitting import DEFAULT_CONTEXT_TOKENS
 from dropgate.pipeline.stages.sampling import THINKING_TOKENS
-from dropgate.registry.live import LiveRun
-from dropgate.registry.outbox import Envelope, deliver_abandoned
 from dropgate.registry.store import Registry
-from dropgate.runtime import cancellation, progress
+from dropgate.runtime import cancellation
 from dropgate.runtime.values import fingerprint
 
+T = TypeVar("T")
 WITHOUT_KEY = "No key was sent. Put it in a variable, and pass --key-variable NAME."
 RESUME = "With --reuse it goes on from the replies so far."
 
@@ -55,7 +57,7 @@ class Order:
     timeout_s: float | None = None
 
 
-def evaluate(order: Order, site: Site) -> Outcome:
+def score_server(order: Order, site: Site) -> Outcome:
     slotless = order.slot is None and order.suite is not None and len(site.slots) > 1 and "default" not in site.slots
     slot_name = "none" if slotless else site.slot_name(order.slot)
     slot = Slot() if slotless else site.slots[slot_name]
@@ -96,30 +98,9 @@ def evaluate(order: Order, site: Site) -> Outcome:
         findings=tuple(workload.notes),
         started_s=time.time(),
     )
-    envelope, registry = Envelope.new(), Registry(site)
-    try:
-        with LiveRun(registry, envelope.folder, lambda: str(registry.runs.open(outcome).run_id)) as live:
-            live.settle()
-            outcome = outcome.having(registry.runs.delivery(live.run_id)) if live.run_id else outcome
-            envelope.keep(_broken(outcome, block("interrupted", "The run was interrupted.", RESUME)))
-            try:
-                with cancellation.watching_signals(), cancellation.interruptible():
-                    outcome = _answered(outcome, order, _sampling(order, slot), workload, remote, envelope.folder)
-            except InputError:
-                live.withdraw()
-                envelope.discard()
-                raise
-            except CancelledError as error:
-                outcome = _broken(outcome, block("cancelled", error.message, RESUME))
-            except DropgateError as error:
-                outcome = _broken(outcome, block("our-fault", error.message, f"{error.fix} {RESUME}".strip()))
-        envelope.keep(outcome)
-        deliver_abandoned(registry)
-        outcome = envelope.deliver(registry)
-        envelope.discard()
-    finally:
-        envelope.release()
-    return outcome
+    with cancellation.watching_signals(), Run(outcome, Registry(site), to_resume=RESUME) as run:
+        run.attempt(evaluate, order, _sampling(order, slot), workload, remote, run.folder)
+    return run.outcome
 
 
 def _sampling(order: Order, slot: Slot) -> Sampling:
@@ -128,9 +109,35 @@ def _sampling(order: Order, slot: Slot) -> Sampling:
     return Sampling.model_validate(chosen | asked)
 
 
-def _answered(
-    outcome: Outcome, order: Order, sampling: Sampling, workload: Workload, remote: Remote, folder: Path
-) -> Outcome:
+@dataclass
+class _Running:
+    """A server that somebody else has started."""
+
+    remote: Remote
+    sender: RemoteSender
+    concurrency: int
+
+    def start(self) -> None:
+        pass
+
+    def use(self, work: Work[T]) -> T:
+        return self.remote.run(work)
+
+    def answer(self, tally: Tally, cache: ResponseCache, enough: Enough) -> None:
+        outdated = [*tally.missing_at()]
+
+        async def ask(request: Request) -> Reply:
+            """Older replies to these items go once a new one has come, so that --reuse never mixes the two."""
+            reply = await self.sender.ask(request)
+            if outdated:
+                cache.forget_replies(outdated)
+                outdated.clear()
+            return reply
+
+        self.use(lambda _: loop.run(tally, ask, cache, self.concurrency, enough=enough))
+
+
+def evaluate(order: Order, sampling: Sampling, workload: Workload, remote: Remote, folder: Path) -> Staged[None]:
     kinds = {name: task.items[0].requests[0].kind for name, task in workload.tasks.items()}
     start = remote.run(_start_of_text) if set(kinds.values()) != {"generate_until"} else None
     reasons = {name: "is judged against an incumbent" for name, t in workload.tasks.items() if t.rule.head_to_head}
@@ -138,33 +145,20 @@ def _answered(
         reasons |= {
             n: "needs likelihoods, which this server does not give" for n in kinds if kinds[n] != "generate_until"
         }
-    findings = [*outcome.findings, *_left_out(workload, reasons)]
+    findings = [*_left_out(workload, reasons)]
     workload = replace(workload, tasks={name: task for name, task in workload.tasks.items() if name not in reasons})
     if start and not start.is_bos and (rolling := [name for name in kinds if kinds[name] == "loglikelihood_rolling"]):
         message = f"The server names no BOS, so a line break stands before each text of {some(rolling)}."
         findings.append(warn("no-bos", message, "Hold that score against other `evaluate` runs, and not a triage's."))
     workload.vet_judges()
     # Nothing shows what stands behind an address, so its replies are used again only on a person's word.
-    evidence = ResponseCache(f"endpoint-{fingerprint(order.url, order.model, order.body, sampling.model_dump())[:32]}")
-    tally = Tally(workload, Gate(workload.rules, seed=workload.seed), evidence.replies() if order.reuse else {})
-    outdated = [*tally.missing_at()]
-    stored, began = len(tally.scores), time.monotonic()
-    progress.stage_began("evaluate")
+    cache = ResponseCache(f"endpoint-{fingerprint(order.url, order.model, order.body, sampling.model_dump())[:32]}")
+    tally = Tally(workload, Gate(workload.rules, seed=workload.seed), cache.replies() if order.reuse else {})
+    cached = len(tally.scores)
     sender = RemoteSender(remote, sampling, workload.context_tokens, start.token if start else 0)
-
-    async def ask(request: Request) -> Reply:
-        """Older replies to these items go once a new one has come, so that --reuse never mixes the two."""
-        reply = await sender.ask(request)
-        if outdated:
-            evidence.forget_replies(outdated)
-            outdated.clear()
-        return reply
-
-    remote.run(lambda _: loop.run(tally, ask, evidence, order.concurrency))
+    ModelEval(cache, _Running(remote, sender, order.concurrency)).answer(tally)
     items.write_items(folder / items.FILE_NAME, item_results(tally))
-    summary = f"{len(tally.scores):,} items" + f" ({stored:,} from stored replies)" * bool(stored)
-    timing = StageTime(name="evaluate", seconds=round(time.monotonic() - began, 2), summary=summary)
-    progress.stage_ended(timing.name, summary, timing.seconds, True)
+    summary = f"{len(tally.scores):,} items" + f" ({cached:,} from cached replies)" * bool(cached)
     more_thinking = {"fix": f"Pass --thinking-tokens, such as {max(2 * sampling.thinking_tokens, THINKING_TOKENS)}."}
     findings += [
         f.model_copy(update=more_thinking) if f.code == "cut-while-reasoning" else f for f in explain_gate(tally.gate)
@@ -176,9 +170,7 @@ def _answered(
         for n, v in remote.fields(sender.sampling).items()
         if n in Sampling.model_fields and type(v) in (int, float)
     }
-    course = Course(stage="verdict", findings=tuple(findings), stages=(timing,))
-    outcome = outcome.having(course, Scores(tasks=tuple(task_results(tally))), Identity(sampling=sent))
-    return outcome.concluded(verdict_of(findings))
+    return Staged(None, summary, tuple(findings), (Scores(tasks=tuple(task_results(tally))), Identity(sampling=sent)))
 
 
 def _model_changed(tally: Tally) -> Finding | None:
@@ -218,7 +210,3 @@ async def _start_of_text(client: Client) -> _Start | None:
     except (LookupError, TypeError, ValueError):
         pass
     return None
-
-
-def _broken(outcome: Outcome, cause: Finding) -> Outcome:
-    return outcome.having(Course(findings=(cause, *outcome.findings))).concluded(Verdict.ERROR)

@@ -1,22 +1,24 @@
 """What a run was asked to do, checked before anything is started."""
 
 import shlex
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
+
+from pydantic import Field
 
 from dropgate.checkpoint.companions import companions_named
 from dropgate.checkpoint.source import Reference, parse_reference
 from dropgate.config.flags import Flags
-from dropgate.config.site import site_path
+from dropgate.config.site import Slot, site_path
 from dropgate.evaluation.suite import Suite, find_suite, load_suite
+from dropgate.outcome.run import Outcome
 from dropgate.pipeline.settings import Settings, load_settings
 from dropgate.pipeline.terms import terms_of
 from dropgate.runtime.values import Frozen
 
 WAITS = "It waits for approval: dropgate promote {run}"
-FOR_ONE_RUN = ("screen_only", "budget_hours")
-"""Parameters that do not hold when the run is judged again."""
 
 
 class Approval(Frozen):
@@ -24,6 +26,34 @@ class Approval(Frozen):
     by: str
     knew_of: tuple[str, ...] = ()
     """The codes of the reservations in the run that this person saw."""
+
+
+class TriageRequest(Frozen):
+    """The triage flow's parameters, which `flows/triage.py` explains."""
+
+    model: str
+    slot: str | None = None
+    suite: str | None = None
+    promote: bool = True
+    fresh: bool = False
+    vllm_args: list[str] | None = None
+    base: bool = False
+    quantize: str | None = None
+    tags: dict[str, str] | None = None
+    wait: bool = False
+    adopt: bool = False
+    here: bool = False
+    approved: Approval | None = None
+    screen_only: bool = Field(default=False, exclude=True)
+    budget_hours: float | None = Field(default=None, exclude=True)
+    """These two do not hold when the run is judged again."""
+
+    @property
+    def command(self) -> str:
+        words = ["dropgate", "adopt" if self.adopt else "triage", self.model, f"--slot={self.slot}"]
+        words += [f"--{name}={value}" for name, value in (("suite", self.suite), ("quantize", self.quantize)) if value]
+        words += ["--base"] * self.base + ["--no-promote"] * (not self.promote or self.wait)
+        return shlex.join(words + [f"--vllm-arg={argument}" for argument in self.vllm_args or ()])
 
 
 @dataclass(frozen=True)
@@ -59,6 +89,27 @@ class Job:
         """With plans from dry boots. Its `fit` then leaves the judgement to the stage `dry_boot`, which must follow."""
         return replace(self, settings=replace(self.settings, exact=True))
 
+    def opening_outcome(self, flow_run_url: str | None = None) -> Outcome:
+        settings = self.settings
+        return Outcome(
+            kind=self.kind,
+            barred=self.barred,
+            parameters=dict(self.parameters),
+            terms=self.terms,
+            site_engine=settings.site_engine,
+            flow_run_url=flow_run_url,
+            model=self.reference.name,
+            slot=settings.slot_name,
+            suite=self.suite_name,
+            engine=str(settings.engine),
+            host=settings.machine.name,
+            gpu=settings.machine.gpu,
+            driver=settings.machine.driver,
+            command=self.command,
+            tags=dict(self.tags),
+            started_s=time.time(),
+        )
+
     @property
     def in_sweep(self) -> bool:
         return "variant" in self.tags
@@ -72,70 +123,46 @@ class Job:
         return self.settings.site.is_fleet and not self.here
 
 
-def plan_job(
-    model: str,
-    *,
-    slot: str | None = None,
-    suite: str | None = None,
-    promote: bool = True,
-    fresh: bool = False,
-    vllm_args: Sequence[str] | None = None,
-    base: bool = False,
-    quantize: str | None = None,
-    tags: Mapping[str, str] | None = None,
-    wait: bool = False,
-    adopt: bool = False,
-    here: bool = False,
-    approved: Approval | Mapping[str, Any] | None = None,
-    screen_only: bool = False,
-    budget_hours: float | None = None,
-) -> Job:
-    parameters = {name: value for name, value in locals().items() if name not in FOR_ONE_RUN}
-    reference, arguments = parse_reference(model), list(vllm_args or ())
-    settings = load_settings(slot, arguments, base=base, quantize="none" if adopt else quantize)
-    terms = terms_of(settings.slot, settings.site)
-    if adopt:
-        settings = replace(settings, slot=settings.slot.model_copy(update={"fallbacks": ()}))
-    if budget_hours is not None:
-        hours = min(budget_hours, settings.slot.budget or budget_hours)
-        settings = replace(settings, slot=settings.slot.model_copy(update={"budget": hours}))
-    own_suite = find_suite(settings.slot.suite, site_path().parent)
-    path = find_suite(suite) if suite else own_suite
-    barred = bar(settings) or (
-        f"Only the slot's own suite ({settings.slot.suite}) promotes." if path != own_suite else ""
-    )
-    approval = Approval.model_validate(approved) if approved else None
-    if barred:
-        held_back = f"Not promoted. {barred}"
-    elif not promote:
-        held_back = "To put it in production: dropgate promote {run}"
-    else:
-        held_back = WAITS if (wait or settings.slot.policy.approval) and not (adopt or approval) else ""
-    words = ["dropgate", "adopt" if adopt else "triage", model, f"--slot={settings.slot_name}"]
-    words += [f"--{name}={parameters[name]}" for name in ("suite", "quantize") if parameters[name]]
-    words += ["--base"] * base + ["--no-promote"] * (not promote or wait) + [f"--vllm-arg={arg}" for arg in arguments]
+def plan_job(request: TriageRequest) -> Job:
+    reference, arguments = parse_reference(request.model), request.vllm_args or []
+    quantize = "none" if request.adopt else request.quantize
+    settings = load_settings(request.slot, arguments, base=request.base, quantize=quantize)
+    terms, slot = terms_of(settings.slot, settings.site), settings.slot
+    if request.adopt:
+        slot = slot.model_copy(update={"fallbacks": ()})
+    if (hours := request.budget_hours) is not None:
+        slot = slot.model_copy(update={"budget": min(hours, slot.budget or hours)})
+    own_suite = find_suite(slot.suite, site_path().parent)
+    path = find_suite(request.suite) if request.suite else own_suite
+    barred = bar(settings) or (f"Only the slot's own suite ({slot.suite}) promotes." if path != own_suite else "")
     # Another host would not have this one's files.
-    own_files = reference.is_folder or (suite or path.stem) != path.stem or names_own_files(Flags.parse(arguments))
-    parameters |= {"model": reference.name if reference.is_folder else model, "slot": settings.slot_name}
-    parameters |= {"here": here or own_files, "approved": approval and approval.model_dump(mode="json")}
+    own_files = reference.is_folder or request.suite not in (None, path.stem) or names_own_files(Flags.parse(arguments))
+    model = reference.name if reference.is_folder else request.model
+    request = request.model_copy(update={"model": model, "slot": settings.slot_name, "here": request.here or own_files})
     return Job(
         reference,
-        settings,
+        replace(settings, slot=slot),
         path.stem,
         load_suite(path),
-        shlex.join(words),
-        parameters,
-        fresh=fresh,
+        request.command,
+        request.model_dump(mode="json"),
+        fresh=request.fresh,
         barred=barred,
-        held_back=held_back,
-        approved=approval,
-        adopts=adopt,
-        here=here or own_files,
-        tags=tags or {},
-        needs_whole_suite=promote and not barred,
+        held_back=f"Not promoted. {barred}" if barred else _held_back(request, slot),
+        approved=request.approved,
+        adopts=request.adopt,
+        here=request.here,
+        tags=request.tags or {},
+        needs_whole_suite=request.promote and not barred,
         terms=terms,
-        screens=screen_only,
+        screens=request.screen_only,
     )
+
+
+def _held_back(request: TriageRequest, slot: Slot) -> str:
+    if not request.promote:
+        return "To put it in production: dropgate promote {run}"
+    return WAITS if (request.wait or slot.policy.approval) and not (request.adopt or request.approved) else ""
 
 
 def names_own_files(flags: Flags) -> bool:

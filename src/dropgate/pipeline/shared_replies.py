@@ -7,7 +7,7 @@ from typing import Literal
 
 from dropgate.errors import DropgateError
 from dropgate.evaluation import items
-from dropgate.evaluation.cache import DEATHS_FILE, Deaths, ResponseCache
+from dropgate.evaluation.cache import CRASHES_FILE, Crashes, ResponseCache
 from dropgate.evaluation.requests import Reply
 from dropgate.evaluation.runner.loop import Tally
 from dropgate.pipeline.request import Job
@@ -16,7 +16,7 @@ from dropgate.runtime import progress
 from dropgate.runtime.values import Frozen
 
 BASELINE_FILE = "baseline_items.jsonl"
-BASELINE_DEATHS_FILE = "baseline_deaths.json"
+BASELINE_CRASHES_FILE = "baseline_deaths.json"
 RUNS_SEARCHED = 5
 EVERY_S = 120.0
 
@@ -24,18 +24,18 @@ EVERY_S = 120.0
 class Progress(Frozen):
     format: Literal[1] = 1
     replies: dict[str, Reply]
-    deaths: Deaths = Deaths()
+    deaths: Crashes = Crashes()
 
 
 def fetch_replies(registry: Registry, tally: Tally, evidence: ResponseCache) -> None:
-    places = (("baseline_evidence", BASELINE_FILE, BASELINE_DEATHS_FILE), ("evidence", items.FILE_NAME, DEATHS_FILE))
+    places = (("baseline_evidence", BASELINE_FILE, BASELINE_CRASHES_FILE), ("evidence", items.FILE_NAME, CRASHES_FILE))
     for tag, name, deaths in places:
         for run in [] if tally.gate.settled else registry.runs.recent(RUNS_SEARCHED, **{tag: evidence.key}):
             with (
                 _unless_damaged(f"The replies of run {run.run_id}"),
                 registry.runs.artifact(run.run_id, deaths) as path,
             ):
-                died = Deaths.model_validate_json(path.read_bytes()) if path else Deaths()
+                died = Crashes.model_validate_json(path.read_bytes()) if path else Crashes()
                 _take(tally, evidence, Progress(replies=replies_of(registry, run.run_id, name), deaths=died))
             if tally.gate.settled:
                 return
@@ -61,7 +61,7 @@ def sharing(job: Job, registry: Registry, tally: Tally, evidence: ResponseCache)
     def share() -> None:
         while not over.wait(EVERY_S):
             with suppress(DropgateError):
-                so_far = Progress(replies=evidence.replies(), deaths=evidence.deaths())
+                so_far = Progress(replies=evidence.replies(), deaths=evidence.crashes())
                 registry.shared.keep(name, so_far.model_dump_json(exclude_defaults=True))
 
     thread = threading.Thread(target=share, daemon=True)
@@ -86,7 +86,7 @@ def _unless_damaged(what: str) -> Iterator[None]:
 def _take(tally: Tally, evidence: ResponseCache, theirs: Progress) -> None:
     replies = theirs.replies
     if wanted := [request for request in tally.missing() if request.key in replies]:
-        evidence.keep_deaths(theirs.deaths)
+        evidence.keep_crashes(theirs.deaths)
     with evidence.writer() as writer:
         writer.keep((request.key, replies[request.key]) for request in wanted)
     tally.add_all((request, replies[request.key]) for request in wanted)

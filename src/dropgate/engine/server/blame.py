@@ -8,10 +8,12 @@ from dropgate.checkpoint.metadata import read_folder
 from dropgate.config.flags import Flags
 from dropgate.engine.candidate import Candidate
 from dropgate.engine.diagnosis.causes import AGAIN
+from dropgate.engine.diagnosis.log import BootFigures
 from dropgate.engine.diagnosis.root_cause import RootCause
-from dropgate.engine.server.process import Launch
+from dropgate.engine.server.process import Launch, Server
 from dropgate.errors import InfrastructureError, InputError, TransientError
 from dropgate.findings import Finding, block, hold
+from dropgate.runtime import progress
 from dropgate.runtime.values import GIB
 
 KNOWN_GOOD = {
@@ -37,8 +39,17 @@ def known_good(beside: Launch, folder: Path) -> Launch:
     return Launch(candidate, read_folder(folder), beside.machine, placement, None)
 
 
-def weigh(cause: RootCause, launch: Launch, known_good_boots: Callable[[], bool]) -> RootCause:
-    """`known_good_boots` may take a boot, so it is asked only where its answer can change the cause."""
+def known_good_boots(beside: Launch, folder: Path) -> bool:
+    progress.say("Booting a known good model, to see whether the fault is this host's.")
+    server = Server(known_good(beside, folder / ".known-good"), folder / "known_good_engine.log")
+    try:
+        return isinstance(server.wait_until_ready(), BootFigures)
+    finally:
+        server.stop()
+
+
+def weigh(cause: RootCause, launch: Launch, host_works: Callable[[], bool]) -> RootCause:
+    """`host_works` may take a boot, so it is asked only where its answer can change the cause."""
 
     def instead(fault: str, fix: str) -> RootCause:
         return cause.model_copy(update={"fault": fault, "fix": fix})
@@ -47,7 +58,7 @@ def weigh(cause: RootCause, launch: Launch, known_good_boots: Callable[[], bool]
         return instead("unknown", "The same vLLM loaded it in a dry boot, so that is not held against the model.")
     if cause.fault not in ("unknown", "card"):
         return cause
-    if not known_good_boots():
+    if not host_works():
         return instead("host", "A known good model does not boot here either; run `dropgate doctor --boot`.")
     whole = (launch.placement.count("--tensor-parallel-size") or 1) == 1 and not launch.companions
     if cause.in_loader and whole and not launch.dry_loaded:

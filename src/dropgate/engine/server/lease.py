@@ -13,6 +13,7 @@ from dropgate import paths
 from dropgate.config.queues import host_queue
 from dropgate.config.window import show_moment
 from dropgate.errors import ElsewhereError, InfrastructureError, InputError
+from dropgate.hardware.health import Health, Monitor
 from dropgate.hardware.machine import Machine
 from dropgate.hardware.nvml import visible_devices
 from dropgate.runtime import guard, progress
@@ -38,6 +39,46 @@ def check_window(machine: Machine) -> float | None:
             not_before_s=opens_s,
         )
     return closes_s
+
+
+class Lease:
+    """A run's hold on this host's GPUs, from the first moment that it needs them until `close`."""
+
+    def __init__(self, budget_s: float = math.inf) -> None:
+        self._held, self._budget_s = ExitStack(), budget_s
+        self._taken, self._closes_s = False, math.inf
+        self._monitor = Monitor("")
+        self.budget_ends_s = math.inf
+        """On the monotonic clock. It runs from `take`, so a wait for the GPUs costs nothing."""
+        self.held_s = 0.0
+        """Known once it is closed."""
+
+    def take(self, machine: Machine, free_share: float = DEFAULT_SHARE) -> None:
+        if not self._taken:
+            self._closes_s = self._held.enter_context(lease(machine, free_share)) or math.inf
+            began = time.monotonic()
+            self._held.callback(lambda: setattr(self, "held_s", time.monotonic() - began))
+            self._taken, self.budget_ends_s = True, began + self._budget_s
+            self._monitor = self._held.enter_context(Monitor(machine.visible))
+
+    def close(self) -> None:
+        self._held.close()
+
+    def lift_budget(self) -> None:
+        self.budget_ends_s = math.inf
+
+    @property
+    def health(self) -> Health | None:
+        return self._monitor.health
+
+    @property
+    def window_closed(self) -> bool:
+        """The engine and the converter have then been stopped, whatever they were doing."""
+        return time.time() >= self._closes_s
+
+    def check_open(self) -> None:
+        if self.window_closed:
+            raise InfrastructureError("The host's window has closed.")
 
 
 @contextmanager

@@ -83,7 +83,7 @@ class Server:
             if time.time() - self._log.stat().st_mtime > SILENCE_LIMIT_S:
                 return RootCause(fault="unknown", text=f"its log was silent for {SILENCE_LIMIT_S:.0f} s")
             time.sleep(0.1)
-        return self.cause_of_death()
+        return self.cause_of_crash()
 
     @property
     def running(self) -> bool:
@@ -101,7 +101,7 @@ class Server:
     def resident_bytes(self) -> int:
         return self._child.resident_bytes
 
-    def cause_of_death(self) -> RootCause:
+    def cause_of_crash(self) -> RootCause:
         recent = min(self._log.stat().st_size - self._well_at, 4 * MIB)
         return root_cause(self._child.output(last_bytes=max(recent, 1)), self._child.status)
 

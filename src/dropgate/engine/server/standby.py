@@ -12,6 +12,7 @@ from dropgate import paths
 from dropgate.engine.install.environment import Engine, ensure_environment, server_module
 from dropgate.engine.install.toolchain import compiler_settings
 from dropgate.engine.server import launcher
+from dropgate.engine.server.lease import check_window
 from dropgate.hardware.machine import Machine
 from dropgate.runtime import guard
 from dropgate.runtime.processes import Child, child_environment
@@ -93,3 +94,28 @@ class Standby:
         env = environment_on(self.machine, self.engine, self.key)
         env["PATH"] = os.pathsep.join([str(program.parent), env.get("PATH", "")])  # vLLM runs ninja, which lies there.
         return env | ({"PYTHONPATH": str(self.plugins)} if self.machine.card.is_cpu else {})
+
+
+class NextStandby:
+    """Keeps at most one standby, for the next boot."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._standby: Standby | None = None
+
+    def prepare(self, engine: Engine, machine: Machine) -> Standby:
+        if self._standby and (self._standby.engine, self._standby.machine) != (engine, machine):
+            self.dismiss()
+        closes_s = check_window(machine)
+        self._standby = self._standby or Standby(engine, machine, self._folder)
+        self._standby.begin(closes_s)
+        return self._standby
+
+    def hand_over(self) -> None:
+        """A server has taken it, and will stop it."""
+        self._standby = None
+
+    def dismiss(self) -> None:
+        if self._standby:
+            self._standby.stop()
+        self._standby = None

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 
 from dropgate import paths
 from dropgate.engine.client.api import Client
-from dropgate.engine.server.bench import Bench
-from dropgate.evaluation.cache import ResponseCache
 from dropgate.gate.drift import TOP, Trace, joined
 from dropgate.runtime.values import fingerprint
 
@@ -20,22 +18,14 @@ def screen_passages() -> list[str]:
     return paths.bundled("quant", "screen.txt").read_text(encoding="utf-8").splitlines()
 
 
-def stored_trace(evidence: ResponseCache, texts: Sequence[str] = ()) -> Trace | None:
-    return evidence.recall(_note_name(texts), Trace)
+def trace_name(texts: Sequence[str] = ()) -> str:
+    """In the response cache."""
+    return f"trace {fingerprint(texts or passages(), TOP)}"
 
 
-def take_trace(bench: Bench, evidence: ResponseCache, texts: Sequence[str] = ()) -> Trace:
-    async def one(client: Client, passage: str) -> Trace:
+async def take_trace(client: Client, texts: Sequence[str] = ()) -> Trace:
+    async def one(passage: str) -> Trace:
         ids = await client.tokenize(passage, special=True)
         return Trace(tokens=tuple(ids[1:]), logprobs=tuple(await client.top_logprobs(ids, TOP)))
 
-    async def work(client: Client) -> Trace:
-        return joined(await asyncio.gather(*(one(client, passage) for passage in texts or passages())))
-
-    trace = bench.use(work)
-    evidence.keep_note(_note_name(texts), trace.model_dump_json())
-    return trace
-
-
-def _note_name(texts: Sequence[str]) -> str:
-    return f"trace {fingerprint(texts or passages(), TOP)}"
+    return joined(await asyncio.gather(*map(one, texts or passages())))

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from dropgate.engine.server.bench import Bench
 from dropgate.errors import EngineLostError, InfrastructureError, RequestRefusedError
 from dropgate.evaluation.dataset.prompts import read_prompts
 from dropgate.evaluation.drift.reference import by_part, replay
@@ -15,7 +14,6 @@ from dropgate.gate.drift import judge_drift, weigh
 from dropgate.gate.soak import Round, Soak, judge_soak
 from dropgate.outcome.parts import Endurance
 from dropgate.pipeline.rehearsal.stages import Before
-from dropgate.pipeline.request import Job
 from dropgate.pipeline.stages.trial import Trial
 from dropgate.runtime import progress
 from dropgate.runtime.values import GIB
@@ -28,9 +26,9 @@ USERS, CPU_USERS, CPU_TOKENS = 32, 6, 16
 Live = Callable[[Part, Mapping[str, float], int], None]
 
 
-def soak(job: Job, trial: Trial, old: Before, seconds: float, live: Live, bench: Bench) -> Staged[None]:
+def soak(trial: Trial, old: Before, seconds: float, live: Live) -> Staged[None]:
     """`live` takes what the outcome should say if the run ended now, and a round's metrics and step."""
-    slot, launch, samples = job.settings.slot, trial.launch, old.reference.samples
+    slot, launch, bench, samples = trial.job.settings.slot, trial.lineup.launch, trial.bench, old.reference.samples
     on_cpu, round_s = launch.machine.card.is_cpu, min(seconds / 10, LONGEST_ROUND_S)
     one_round = partial(
         load,
@@ -59,16 +57,16 @@ def soak(job: Job, trial: Trial, old: Before, seconds: float, live: Live, bench:
             except (EngineLostError, RequestRefusedError) as error:
                 latest = latest.model_copy(update={"errors": latest.errors + 1, "first_error": error.message})
                 symptom = error
-            health, elapsed_s = bench.health, time.monotonic() - began
+            health, elapsed_s = bench.lease.health, time.monotonic() - began
             seen: dict[str, object] = {"elapsed_s": round(elapsed_s, 1)}
             seen |= {"memory_gib": bench.resident_bytes / GIB, "card_gib": health.used_gib if health else 0}
-            if cause := bench.cause_of_death(symptom):
+            if cause := bench.cause_of_crash(symptom):
                 seen |= {"death": cause.text, "crashed": cause.raised}
             advance(int(100 * elapsed_s / seconds) - int(100 * (rounds[-1].elapsed_s if rounds else 0) / seconds))
             rounds.append(latest.model_copy(update=seen))
             log.write(rounds[-1].model_dump_json() + "\n")
             total = Soak.of(rounds)
-            live(Endurance(soak=total), _metrics(rounds[-1], total), len(rounds))
+            live(Endurance(soak=total, health=bench.lease.health), _metrics(rounds[-1], total), len(rounds))
             if total.restarts > MOST_RESTARTS or any(finding.ends_run for finding in drifted):
                 break
             if cause:

@@ -5,6 +5,7 @@ import shlex
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from dropgate.checkpoint.companions import read_companions
 from dropgate.checkpoint.source import Reference
@@ -14,30 +15,30 @@ from dropgate.config.units import seconds_of
 from dropgate.engine.candidate import Candidate, Sampling
 from dropgate.engine.client.api import Client
 from dropgate.engine.install.environment import check_runs_on, whole_version
-from dropgate.engine.server.bench import Bench
 from dropgate.engine.server.process import Launch
 from dropgate.errors import InputError
-from dropgate.evaluation.cache import ResponseCache, cache_key
+from dropgate.evaluation.cache import REHEARSAL, ResponseCache, cache_key
 from dropgate.evaluation.dataset.prompts import read_prompts
 from dropgate.evaluation.dataset.workload import Workload
 from dropgate.evaluation.drift.reference import REFERENCE_FILE, ReferenceAnswers, by_part, replay
-from dropgate.evaluation.results import answer
 from dropgate.evaluation.suite import find_suite, load_suite
-from dropgate.findings import Part, Staged, Verdict, note, warn
+from dropgate.findings import Staged, Verdict, note, warn
 from dropgate.gate.drift import Divergence, joined, judge_drift, measure_drift, weigh, worst_place
 from dropgate.outcome.parts import Drifts, Identity, Incumbent
+from dropgate.pipeline.context import Context
 from dropgate.pipeline.request import WAITS, Job, bar, names_own_files
 from dropgate.pipeline.settings import load_settings
-from dropgate.pipeline.shared_replies import sharing
-from dropgate.pipeline.stages.baseline import Baseline, attach_replies, boot_incumbent, stored_tally
+from dropgate.pipeline.stages.baseline import Baseline
 from dropgate.pipeline.stages.differences import differences, serves_less
 from dropgate.pipeline.stages.fitting import Fitted
+from dropgate.pipeline.stages.incumbent import attach_replies, explaining_failure, incumbent_eval, look_up_incumbent
 from dropgate.pipeline.stages.inspection import Inspection, inspection_of
 from dropgate.pipeline.stages.placement import launch_of
 from dropgate.pipeline.stages.plausibility import Record
 from dropgate.pipeline.stages.preparation import digested, identity_of
 from dropgate.pipeline.stages.sampling import judged_as_served
-from dropgate.pipeline.stages.trial import Trial, nan_blocks, reference_key, reference_of, stack_of
+from dropgate.pipeline.stages.stack import reference_key, reference_of, stack_of
+from dropgate.pipeline.stages.trial import Trial, nan_blocks
 from dropgate.pipeline.terms import terms_of
 from dropgate.registry.promotion import weights
 from dropgate.registry.slots.version import Version
@@ -127,58 +128,50 @@ def restack(rehearsal: Rehearsal, inspection: Inspection, fitted: Fitted, worklo
     return Staged(launch, f"{candidate.engine} {candidate.flags}", losses, parts)
 
 
-def before(rehearsal: Rehearsal, workload: Workload, registry: Registry, bench: Bench) -> Staged[Before]:
-    """The old stack's answers: stored ones where its driver has gone, and otherwise from booting it if need be."""
-    job, old, machine = rehearsal.job, rehearsal.old, rehearsal.job.settings.machine
+def before(rehearsal: Rehearsal, workload: Workload, context: Context) -> Staged[Before]:
+    """The old stack's answers: cached ones where its driver has gone, and otherwise from booting it if need be."""
+    job, old, registry, machine = context.job, rehearsal.old, context.registry, context.job.settings.machine
     check_runs_on(old.engine, on_cpu=machine.card.is_cpu)
-    stored, context = _stored_reference(rehearsal, registry), min(old.context_tokens, rehearsal.new.context_tokens)
+    as_it_was = replace(context, job=replace(job, settings=replace(job.settings, flags=job.settings.slot.vllm_args)))
+    model, record = incumbent_eval(as_it_was, rehearsal.version, old, workload), Record(registry, rehearsal.version)
+    stored, tokens = _stored_reference(rehearsal, registry), min(old.context_tokens, rehearsal.new.context_tokens)
     gone = stored is not None and (stored.stack.driver, stored.stack.cuda) != (machine.driver, machine.cuda)
-    evidence = ResponseCache(cache_key(old, machine))
-    then = (
-        ResponseCache(cache_key(old, machine.model_copy(update={"driver": stored.stack.driver})))
-        if stored
-        else evidence
-    )
-    tally, findings = stored_tally(workload, old, then, registry), []
+    then = machine.model_copy(update={"driver": stored.stack.driver}) if stored else machine
+    tally, findings = look_up_incumbent(ResponseCache(cache_key(old, then)), old, workload, registry), []
     if stored is None:
         message = f"No reference is stored for {machine.gpu}, so both sides ran under the present driver."
         findings.append(warn("no-reference", message, "Rehearse on a host before its driver changes."))
     if gone and not tally.gate.settled:
-        findings.append(warn("no-baseline", "The old driver never ran this suite, so only drift is held against it."))
-        tally = stored_tally(workload, old, evidence, registry)
-    record = Record(registry, rehearsal.version)
+        findings.append(warn("no-baseline", "The old driver never ran this suite, so only drift is compared with it."))
+        tally = look_up_incumbent(model.cache, old, workload, registry)
     tally = tally if gone else record.to_ask_again(tally)
     if not gone and not (stored and stored.thorough):
-        stored = evidence.recall(REFERENCE_FILE, ReferenceAnswers) or stored
-    taken = stored and stored.within(context)
-    if taken and not gone and not (taken.thorough and taken == stored):
-        taken = None
-    parts: tuple[Part, ...] = ()
-    if booted := taken is None or not tally.gate.settled:
-        as_it_was = replace(job, settings=replace(job.settings, flags=job.settings.slot.vllm_args))
-        launch, rendering = boot_incumbent(as_it_was, registry, rehearsal.version, old, tally.workload, bench)
-        if not tally.gate.settled:
-            with sharing(job, registry, tally, evidence):
-                answer(bench, launch, rendering, tally, evidence)
-            parts = (attach_replies(tally, evidence, bench),)
-    if taken is None:
-        taken = reference_of(launch, bench, thorough=True, context_tokens=context)
-        if context == old.context_tokens:
-            evidence.keep_note(REFERENCE_FILE, taken.model_dump_json())
-    bench.stop()
-    summary = f"{old.engine}, " + ("booted again" if booted else f"as stored under driver {taken.stack.driver}")
-    if (doubts := record.doubts(tally)) and parts:
-        evidence.forget()
-        parts = ()
+        stored = model.cache.recall(REFERENCE_FILE, ReferenceAnswers) or stored
+    taken, answers = stored and stored.within(tokens), not tally.gate.settled
+    with explaining_failure(rehearsal.version, old):
+        model.answer(tally)
+        if not (taken and (gone or (taken.thorough and taken == stored))):
+            taken = model.ask(partial(reference_of, bench=context.bench, thorough=True, context_tokens=tokens))
+            if tokens == old.context_tokens:
+                model.cache.keep_note(REFERENCE_FILE, taken.model_dump_json())
+    context.bench.stop()
+    if (doubts := record.doubts(tally)) and answers:
+        model.cache.forget()
+    parts = (attach_replies(tally, model.cache, context.bench),) if answers and not doubts else ()
+    summary = f"{old.engine}, " + ("booted again" if model.asked else f"as stored under driver {taken.stack.driver}")
     believed = Baseline.of(tally, registry.models.scores(job.settings.slot_name), doubts)
     return Staged(Before(believed, taken), summary, (*findings, *doubts.values()), parts)
 
 
+def forget_rehearsal(key: str | None) -> None:
+    ResponseCache(f"{key}{REHEARSAL}").forget()
+
+
 @nan_blocks
-def drift(job: Job, trial: Trial, old: Before, bench: Bench) -> Staged[None]:
-    samples = old.reference.samples
+def drift(trial: Trial, old: Before) -> Staged[None]:
+    samples, bench = old.reference.samples, trial.bench
     traces = bench.use(lambda client: replay(client, samples))
-    parts = weigh(by_part(samples, traces), old.reference.noise, job.settings.slot.policy.max_drift_kl)
+    parts = weigh(by_part(samples, traces), old.reference.noise, trial.job.settings.slot.policy.max_drift_kl)
     ranked = sorted(
         ((measure_drift(sample.trace, trace), sample, trace) for sample, trace in zip(samples, traces, strict=True)),
         key=lambda each: -each[0].kl,
@@ -198,7 +191,7 @@ def drift(job: Job, trial: Trial, old: Before, bench: Bench) -> Staged[None]:
         return found
 
     overall = measure_drift(joined(sample.trace for sample in samples), joined(traces))
-    changed = stack_of(trial.launch, bench.figures).changes_since(old.reference.stack)
+    changed = stack_of(trial.lineup.launch, bench.figures).changes_since(old.reference.stack)
     findings = (*judge_drift(parts), note("stack-changed", "; ".join(changed) or "Nothing has changed."))
     drifts = Drifts(drift=overall, drift_parts=parts, diverged=tuple(bench.use(described)), changed=changed)
     return Staged(None, ", ".join(f"{part.part} KL {part.kl:.4f}" for part in parts), findings, (drifts,))

@@ -14,12 +14,13 @@ from dropgate.conversion.calibration import PUBLIC, Calibration, Pool, drawn_fro
 from dropgate.engine.client.api import Client
 from dropgate.engine.server.bench import Bench
 from dropgate.engine.server.process import Launch
+from dropgate.errors import BootRefusedError
 from dropgate.evaluation import items
-from dropgate.evaluation.cache import ResponseCache, cache_key
 from dropgate.evaluation.dataset.workload import Workload
 from dropgate.evaluation.drift.trace import passages, screen_passages
+from dropgate.pipeline.model_eval import Bootable
 from dropgate.pipeline.request import Job
-from dropgate.pipeline.stages.source import SOURCE_LOG, launch_of_source
+from dropgate.pipeline.stages.source import launch_of_source, source_eval
 from dropgate.runtime import progress
 from dropgate.runtime.values import fingerprint
 
@@ -47,21 +48,14 @@ def questions_of(workload: Workload) -> Iterator[str]:
 
 
 def _written_by(launch: Launch, choice: CalibrationChoice, bench: Bench) -> list[Conversation]:
-    """Kept as the source's evidence, so every variant gets the same."""
+    """Kept in the source's cache, so every variant gets the same."""
     seeds = yaml.safe_load(paths.bundled("quant", "prompts.yaml").read_bytes())
     prompts = [task.format(subject) for task in seeds["tasks"] for subject in seeds["subjects"]]
     random.Random(0).shuffle(prompts)
     prompts = [prompts[number % len(prompts)] for number in range(choice.samples)]
     length = min(choice.max_tokens, REPLY_TOKENS, launch.candidate.context_tokens // 2)
-    evidence, note = ResponseCache(cache_key(launch.candidate, launch.machine)), f"wrote {fingerprint(prompts, length)}"
-    if stored := evidence.recall(note, Pool):
-        return stored.conversations
-    progress.say("Booting the source, to have it write its own calibration data.")
-    if refusal := bench.boot(launch, SOURCE_LOG):
-        progress.say(f"The source does not run. {refusal.message}")
-        return []
 
-    async def one(client: Client, seed: int, prompt: str) -> Conversation:
+    async def one(client: Client, seed: int, prompt: str, advance: progress.Advance) -> Conversation:
         asked = {"role": "user", "content": prompt}
         sampling = {"temperature": 0.8, "top_p": 0.95, "seed": seed, "max_tokens": length}
         reply = await (
@@ -71,11 +65,17 @@ def _written_by(launch: Launch, choice: CalibrationChoice, bench: Bench) -> list
         # As plain content, since a template drops the thinking of earlier turns.
         return [asked, {"role": "assistant", "content": f"{reply.reasoning}\n\n{reply.text}".strip()}]
 
-    async def work(client: Client) -> list[Conversation]:
-        return await asyncio.gather(*(one(client, seed, prompt) for seed, prompt in enumerate(prompts)))
+    async def work(client: Client) -> Pool:
+        with progress.bar("writing calibration data", len(prompts), "items") as advance:
+            asking = (one(client, seed, prompt, advance) for seed, prompt in enumerate(prompts))
+            return Pool(conversations=await asyncio.gather(*asking))
 
-    with progress.bar("writing calibration data", len(prompts), "items") as advance:
-        pool = bench.use(work)
-    bench.stop()
-    evidence.keep_note(note, Pool(conversations=pool).model_dump_json())
-    return pool
+    model = source_eval(bench, Bootable(launch), "Booting the source, to have it write its own calibration data.")
+    try:
+        pool = model.obtain(f"wrote {fingerprint(prompts, length)}", Pool, work)
+    except BootRefusedError as refusal:
+        progress.say(f"The source does not run. {refusal.message}")
+        return []
+    if model.asked:
+        bench.stop()
+    return pool.conversations

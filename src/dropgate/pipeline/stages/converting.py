@@ -1,7 +1,7 @@
-"""The stages that only a conversion has: making it, and evaluating the source that it is held against."""
+"""The stage convert: making a conversion, or finding the one that was made before."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import replace
 
 from dropgate.checkpoint.metadata import Checkpoint
 from dropgate.conversion import store
@@ -10,47 +10,18 @@ from dropgate.engine.candidate import Conversion
 from dropgate.engine.server.bench import Bench
 from dropgate.engine.server.process import Launch
 from dropgate.errors import InfrastructureError
-from dropgate.evaluation import items
-from dropgate.evaluation.cache import ResponseCache, cache_key
 from dropgate.evaluation.dataset.workload import Workload
-from dropgate.evaluation.drift.trace import stored_trace, take_trace
-from dropgate.evaluation.flips import Answers, answers_of
-from dropgate.evaluation.results import answer, item_results
-from dropgate.evaluation.runner.experience import keep_scores
-from dropgate.evaluation.runner.loop import Tally
-from dropgate.findings import Finding, Staged, hold, note, warn
+from dropgate.findings import Finding, Staged, note, warn
 from dropgate.fit.plan import make_plan
 from dropgate.fit.setup import Model
-from dropgate.gate.drift import Trace
-from dropgate.gate.suite import Gate
-from dropgate.gate.task import Score
 from dropgate.outcome.parts import Identity, Savings
 from dropgate.pipeline.request import Job
-from dropgate.pipeline.shared_replies import sharing
-from dropgate.pipeline.stages.baseline import as_far_as
 from dropgate.pipeline.stages.calibrating import calibration_for
 from dropgate.pipeline.stages.fitting import Fitted
 from dropgate.pipeline.stages.inspection import Inspection
 from dropgate.pipeline.stages.placement import blame_for_card, launch_of, place, place_candidate
-from dropgate.pipeline.stages.plausibility import Record, Until, until_whole
 from dropgate.pipeline.stages.preparation import identity_of
-from dropgate.pipeline.stages.source import SOURCE_LOG, launch_of_source
-from dropgate.registry.store import Registry
-from dropgate.runtime import progress
 from dropgate.runtime.values import GIB
-
-
-@dataclass(frozen=True)
-class SourceResults:
-    """The source's side of the comparison. Empty when this bench cannot run it."""
-
-    scores: Mapping[str, Sequence[Score]] | None = None
-    trace: Trace | None = None
-    answers: Answers = field(default_factory=dict)
-    awaited: Collection[str] = ()
-    """The tasks that it has yet to be asked."""
-    pending: bool = False
-    """It must still be booted, for those or for its trace."""
 
 
 def convert(
@@ -74,7 +45,7 @@ def convert(
     )
 
     def take_card() -> str:
-        bench.lease(source.machine)
+        bench.lease.take(source.machine)
         return source.machine.visible.partition(",")[0]
 
     output, digest, made = store.obtain(order, bench.folder / LOG_NAME, take_card)
@@ -99,57 +70,6 @@ def convert(
         findings.append(warn("calibration", told, fix) if data.built_in else note("calibration", told))
     summary = f"{recipe.name}, {before:.2f} to {after:.2f} GiB" + ("" if made else ", made earlier")
     return Staged(launch, summary, tuple(findings), (identity_of(launch), Identity(savings=savings)))
-
-
-def reference(
-    job: Job,
-    inspection: Inspection,
-    source: Launch,
-    workload: Workload,
-    registry: Registry,
-    bench: Bench,
-    until: Until | None = until_whole,
-) -> Staged[SourceResults]:
-    """With no `until` it is not booted, unless in a sweep, where its answers serve every variant."""
-    launch = launch_of_source(job, source, workload)
-    if launch is None:
-        message = "The source does not fit this bench even in FP8, so the conversion is not held against it."
-        return Staged(SourceResults(), "none", (hold("no-reference", message, "Triage it on larger cards."),))
-    evidence = ResponseCache(cache_key(launch.candidate, launch.machine))
-    record = Record(registry, None)
-    tally = record.to_ask_again(Tally(workload, Gate(workload.rules, seed=workload.seed), evidence.replies()))
-    trace = stored_trace(evidence)
-    if until is None and not job.in_sweep and not (trace and tally.gate.settled):
-        whole = tally.gate.settled
-        later = (
-            SourceResults(tally.scores_by_task(), answers=answers_of(tally))
-            if whole
-            else SourceResults(awaited=tuple(workload.tasks))
-        )
-        return Staged(replace(later, pending=True), "the source, which is asked after the conversion")
-    enough = (until or until_whole)(tally, record)
-    if booted := trace is None or not (tally.gate.settled or enough()):
-        progress.say("Booting the source, which the conversion is held against.")
-        if refusal := bench.boot(launch, SOURCE_LOG):
-            message = f"The source does not run, so the conversion is not held against it. {refusal.message}"
-            return Staged(SourceResults(), "none", (hold("no-reference", message, refusal.fix),))
-        trace = trace or take_trace(bench, evidence)
-        with sharing(job, registry, tally, evidence):
-            answer(bench, launch, inspection.rendering, tally, evidence, enough)
-        bench.stop()
-        keep_scores(tally, evidence)
-    items.write_items(bench.folder / "source_items.jsonl", item_results(tally))
-    findings: tuple[Finding, ...] = ()
-    if "--quantization" in launch.candidate.flags:
-        findings = (
-            warn("reference-is-fp8", "The source does not fit this bench, so the reference is the source in FP8."),
-        )
-    summary = ("the source in FP8" if findings else "the source") + ("" if booted else ", from stored evidence")
-    return Staged(
-        SourceResults(tally.scores_by_task(), trace, answers_of(tally)),
-        summary + as_far_as(tally),
-        (*findings, *(record.doubts(tally).values() if tally.gate.settled else ())),
-    )
 
 
 def _dry_boot_result(launch: Launch, job: Job, fitted: Fitted) -> Iterator[Finding]:

@@ -31,7 +31,6 @@ from dropgate.fit.architecture import MAX_LAYERS
 from dropgate.fit.families import FAMILIES
 from dropgate.fit.setup import Model
 from dropgate.outcome.parts import Identity
-from dropgate.pipeline.head_start import begin, may_be_begun
 from dropgate.pipeline.settings import Settings
 from dropgate.pipeline.stages.chat_options import choose_chat_options
 from dropgate.pipeline.stages.sampling import choose_sampling
@@ -71,14 +70,6 @@ class Inspection:
         )
 
 
-def look_at_once(reference: Reference, settings: Settings) -> None:
-    """The first two stages need neither Prefect nor MLflow."""
-    import dropgate.checkpoint.hub  # noqa: F401 (so that two threads do not import the hub's client at once)
-
-    begin(resolve, reference, inspect, settings)
-
-
-@may_be_begun
 def resolve(reference: Reference) -> Staged[Source]:
     source = metadata.resolve(reference)
     return Staged(
@@ -86,7 +77,6 @@ def resolve(reference: Reference) -> Staged[Source]:
     )
 
 
-@may_be_begun
 def inspect(source: Source, settings: Settings) -> Staged[Inspection]:
     """Files, then config and tensors, then tokenizer and template: each only if what it rests on is sound."""
     checkpoint = metadata.read_checkpoint(source)

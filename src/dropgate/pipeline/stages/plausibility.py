@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 
 from dropgate.evaluation.requests import Reply
-from dropgate.evaluation.runner.loop import Enough, Tally, never
+from dropgate.evaluation.runner.loop import Enough, Tally
 from dropgate.evaluation.scorers.scoring import Task
 from dropgate.findings import Finding, hold
 from dropgate.gate.explain import show_score
@@ -15,9 +15,9 @@ from dropgate.pipeline.shared_replies import replies_of
 from dropgate.registry.slots.version import Version
 from dropgate.registry.store import Registry
 
-INCUMBENT_IN_DOUBT = ("baseline-implausible", "baseline-below-floor")
+IMPLAUSIBLE_INCUMBENT = ("baseline-implausible", "baseline-below-floor")
 FLOORS_ALONE = "To go by the floors alone: dropgate promote {run} --accept REASON"
-VOUCHING_ITEMS = 16
+LEAST_ITEMS = 16
 """Of a task: the fewest that show it to be working."""
 
 
@@ -35,10 +35,12 @@ class Record:
         }
         return {name: doubt for name, task in blocking.items() if (doubt := self._doubt(task, scores[name]))}
 
-    def vouches(self, tally: Tally, names: Collection[str]) -> bool:
+    def looks_sound(self, tally: Tally, names: Collection[str]) -> bool:
         """Whether what it has answered of these tasks is as it should be. Only the whole shows that it is not."""
         tasks = [task for name, task in tally.workload.tasks.items() if name in names]
-        return all(self._vouches(tally, task) for task in tasks if task.rule.blocking and not task.rule.head_to_head)
+        return all(
+            self._looks_sound(tally, task) for task in tasks if task.rule.blocking and not task.rule.head_to_head
+        )
 
     def to_ask_again(self, tally: Tally) -> Tally:
         """Without the stored replies that are in doubt: whatever broke them may have been mended."""
@@ -53,10 +55,10 @@ class Record:
     def _replies(self) -> Mapping[str, Reply]:
         return replies_of(self._registry, self._version.run_id) if self._version else {}
 
-    def _vouches(self, tally: Tally, task: Task) -> bool:
+    def _looks_sound(self, tally: Tally, task: Task) -> bool:
         rule = task.rule
         now = {index: score for (name, index), score in tally.scores.items() if name == rule.name}
-        if len(now) < min(VOUCHING_ITEMS, rule.items):
+        if len(now) < min(LEAST_ITEMS, rule.items):
             return False
         recorded = [index for index in now if all(r.key in self._replies for r in task.items[index].requests)]
         then = [task.score(index, self._replies) for index in recorded]
@@ -102,7 +104,3 @@ class Record:
 
 Until = Callable[[Tally, Record], Enough]
 """How far a baseline is asked."""
-
-
-def until_whole(_: Tally, __: Record) -> Enough:
-    return never

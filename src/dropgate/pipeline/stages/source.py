@@ -1,13 +1,28 @@
-"""A conversion's source, as this bench can run it."""
+"""A conversion's source as a model to evaluate, and the stage reference, which gives its results."""
+
+from dataclasses import replace
+from functools import partial
 
 from dropgate.config.flags import Flags
+from dropgate.engine.server.bench import Bench
 from dropgate.engine.server.process import Launch
+from dropgate.errors import BootRefusedError
+from dropgate.evaluation import items
+from dropgate.evaluation.cache import ResponseCache, cache_key
 from dropgate.evaluation.dataset.workload import Workload
+from dropgate.evaluation.flips import answers_of
+from dropgate.evaluation.results import item_results
+from dropgate.evaluation.runner.loop import never
+from dropgate.findings import Staged, hold, warn
+from dropgate.pipeline.model_eval import Bootable, ModelEval, OnBench, look_up
 from dropgate.pipeline.request import Job
+from dropgate.pipeline.shared_replies import sharing
+from dropgate.pipeline.stages.baseline import Baseline, Lineup, as_far_as
 from dropgate.pipeline.stages.placement import launch_of
+from dropgate.pipeline.stages.plausibility import Record, Until
 
 KERNEL_FLAGS = ("--linear-backend", "--moe-backend")
-SOURCE_LOG = "source_engine.log"
+LOG_NAME = "source_engine.log"
 
 
 def launch_of_source(job: Job, source: Launch, workload: Workload) -> Launch | None:
@@ -19,3 +34,37 @@ def launch_of_source(job: Job, source: Launch, workload: Workload) -> Launch | N
         if launch.plan is None or launch.plan.fits:
             return launch
     return None
+
+
+def source_eval(bench: Bench, source: Bootable, notice: str = "") -> ModelEval:
+    cache = ResponseCache(cache_key(source.launch.candidate, source.launch.machine))
+    return ModelEval(cache, OnBench(bench, LOG_NAME, [lambda: source], notice))
+
+
+def reference(lineup: Lineup, source: Launch, until: Until | None = None) -> Staged[Baseline]:
+    """With no `until` it is only looked up, unless in a sweep, where its answers serve every variant."""
+    job, registry, bench, workload = lineup.context.job, lineup.context.registry, lineup.context.bench, lineup.workload
+    if (launch := launch_of_source(job, source, workload)) is None:
+        message = "The source does not fit this bench even in FP8, so the conversion is not compared with it."
+        return Staged(Baseline(), "none", (hold("no-reference", message, "Triage it on larger GPUs."),))
+    notice = "Booting the source, which the conversion is compared with."
+    model, record = source_eval(bench, Bootable(launch, lineup.inspection.rendering), notice), Record(registry, None)
+    model.sharing, tally = partial(sharing, job, registry), record.to_ask_again(look_up(model.cache, workload))
+    if until is None and not job.in_sweep and not (tally.gate.settled and model.cached_trace()):
+        whole = Baseline(tally.scores_by_task(), answers=answers_of(tally))
+        later = whole if tally.gate.settled else Baseline(awaited=tuple(workload.tasks))
+        return Staged(replace(later, pending=True), "the source, which is asked after the conversion")
+    try:
+        trace = model.trace()
+        model.answer(tally, until(tally, record) if until else never)
+    except BootRefusedError as refusal:
+        message = f"The source does not run, so the conversion is not compared with it. {refusal.message}"
+        return Staged(Baseline(), "none", (hold("no-reference", message, refusal.fix),))
+    if model.asked:
+        bench.stop()
+    items.write_items(bench.folder / "source_items.jsonl", item_results(tally))
+    findings = [*record.doubts(tally).values()] if tally.gate.settled else []
+    if in_fp8 := "--quantization" in launch.candidate.flags:
+        findings.insert(0, warn("reference-is-fp8", "The source does not fit this bench, so it was run in FP8."))
+    summary = "the source" + " in FP8" * in_fp8 + ", from cached results" * (not model.asked) + as_far_as(tally)
+    return Staged(Baseline(tally.scores_by_task(), answers=answers_of(tally), trace=trace), summary, tuple(findings))

@@ -1,60 +1,52 @@
-"""The stages for which the card is held. Each takes stored evidence where there is some."""
+"""The candidate's stages on the GPUs. Each takes cached results where there are some."""
 
 import time
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import wraps
+from functools import partial, wraps
 from typing import ParamSpec
 
 from dropgate.engine.arithmetic import judge_path, observed_path, rounds_activations
-from dropgate.engine.candidate import Candidate
+from dropgate.engine.client.api import Client
 from dropgate.engine.diagnosis.log import BootFigures
-from dropgate.engine.server.bench import Bench
+from dropgate.engine.server.bench import LOG_NAME, Bench
 from dropgate.engine.server.process import Launch
 from dropgate.engine.server.variables import shaping_variables
-from dropgate.errors import InfrastructureError, OverBudgetError, RequestRefusedError
+from dropgate.errors import OverBudgetError, RequestRefusedError
 from dropgate.evaluation import flips, items
 from dropgate.evaluation.cache import REHEARSAL, ResponseCache, cache_key
-from dropgate.evaluation.dataset.workload import Workload
-from dropgate.evaluation.drift.reference import REFERENCE_FILE, ReferenceAnswers, Stack, take_reference
-from dropgate.evaluation.drift.trace import stored_trace, take_trace
-from dropgate.evaluation.results import answer, item_results, task_results
+from dropgate.evaluation.drift.reference import REFERENCE_FILE, ReferenceAnswers
+from dropgate.evaluation.results import item_results, task_results
 from dropgate.evaluation.runner.cost import spent_on
-from dropgate.evaluation.runner.experience import keep_scores
 from dropgate.evaluation.runner.loop import Enough, Tally
 from dropgate.evaluation.runner.pace import Pace
 from dropgate.findings import Finding, Staged, apply_waivers, note, some, warn
 from dropgate.gate.drift import measure_drift
 from dropgate.gate.explain import blind_spots, explain_gate, slid_below_best
-from dropgate.hardware.machine import Machine
+from dropgate.gate.task import TaskResult
 from dropgate.outcome.parts import Boot, CacheKeys, Drifts, Scores
+from dropgate.pipeline import schedule
+from dropgate.pipeline.model_eval import Bootable, ModelEval, OnBench, look_up
 from dropgate.pipeline.request import Job
 from dropgate.pipeline.settings import over_budget
-from dropgate.pipeline.shared_replies import fetch_replies, sharing
-from dropgate.pipeline.stages.baseline import Baseline
-from dropgate.pipeline.stages.converting import SourceResults
+from dropgate.pipeline.shared_replies import sharing
+from dropgate.pipeline.stages.baseline import Baseline, Lineup
 from dropgate.pipeline.stages.gating import gate_for
-from dropgate.pipeline.stages.inspection import Inspection
 from dropgate.pipeline.stages.placement import blame_for_card, blame_for_memory, gaps, path_in_production, served_gib
+from dropgate.pipeline.stages.stack import reference_key, reference_of
 from dropgate.probes.replies import NOT_FINITE
 from dropgate.probes.rounds import PROBES_FORMAT, run_probes
 from dropgate.probes.subject import Subject
-from dropgate.registry.store import Registry
-from dropgate.runtime import progress
 from dropgate.runtime.values import Frozen, fingerprint
 
-STORED = "stored evidence"
-IN_DOUBT = "-in-doubt"
-FIRST_ITEMS = 200
-"""For each task: what a candidate answers before an awaited baseline is asked. A drop of 10 points shows in fewer."""
-BOOTS_WORTH = 3
-"""A second boot of the candidate is risked only to put off items that take as long as so many boots."""
+CACHED = "cached results"
+NOT_KEPT = "-in-doubt"
+"""Ends the key of a cache that no other run reads, since this run's engine may be broken."""
 P = ParamSpec("P")
 
 
 class Seen(Frozen):
-    """What a boot or the probes showed, as the evidence store keeps it."""
+    """What a boot or the probes showed, as the response cache keeps it."""
 
     findings: tuple[Finding, ...] = ()
     figures: BootFigures | None = None
@@ -64,58 +56,58 @@ class Seen(Frozen):
 
 @dataclass(frozen=True)
 class Trial:
-    launch: Launch
-    subject: Subject
-    evidence: ResponseCache
+    """The candidate's evaluation as it stands, with what it is compared with."""
+
+    lineup: Lineup
+    model: ModelEval
     tally: Tally
-    baseline: Baseline
-    reference: SourceResults
-    probes_note: str
-    probed: Seen | None
+    incumbent: Baseline
+    source: Baseline
+
+    @property
+    def job(self) -> Job:
+        return self.lineup.context.job
+
+    @property
+    def bench(self) -> Bench:
+        return self.lineup.context.bench
 
     @property
     def awaits(self) -> bool:
-        """The card has yet to go to a baseline."""
-        return bool(self.baseline.awaited) or self.reference.pending
+        """A baseline has yet to have its turn."""
+        return bool(self.incumbent.awaited) or self.source.pending
 
     @property
     def turn_is_over(self) -> bool:
-        gate, rules = self.tally.gate, self.tally.workload.rules
-        awaited = bool(self.baseline.awaited or self.reference.awaited)
-        return gate.settled or (awaited and gate.items_counted >= FIRST_ITEMS * len(rules))
+        gate, awaited = self.tally.gate, bool(self.incumbent.awaited or self.source.awaited)
+        return gate.settled or (
+            awaited and schedule.has_answered_first_items(gate.items_counted, len(self.tally.workload.tasks))
+        )
 
 
-def boot(
-    job: Job,
-    inspection: Inspection,
-    launch: Launch,
-    workload: Workload,
-    baseline: Baseline,
-    reference: SourceResults,
-    registry: Registry,
-    bench: Bench,
-) -> Staged[Trial]:
-    key, rehearsing = cache_key(launch.candidate, launch.machine), job.kind == "rehearsal"
-    evidence = ResponseCache(key + REHEARSAL * rehearsing + IN_DOUBT * baseline.in_doubt)
-    if fresh := job.fresh or baseline.in_doubt:
-        evidence.forget()
-    slot = job.settings.slot
-    gate = gate_for(job, launch, workload, evidence, baseline, reference)
-    tally = Tally(workload.against(baseline.rivals), gate, evidence.replies())
-    if job.shares_replies and not fresh:
-        fetch_replies(registry, tally, evidence)
-    boot_note = f"boot {fingerprint(launch.placement.given)}"
-    probes_note = f"probes {fingerprint(PROBES_FORMAT, slot.needs.model_dump(), sorted(slot.waive))}"
-    subject = Subject(launch.candidate, inspection.rendering, slot.needs, inspection.native, frozenset(slot.waive))
-    booted, probed = evidence.recall(boot_note, Seen), evidence.recall(probes_note, Seen)
-    trial = Trial(launch, subject, evidence, tally, baseline, reference, probes_note, probed)
+def candidate_eval(bench: Bench, candidate: Bootable, cache: ResponseCache) -> ModelEval:
+    return ModelEval(cache, OnBench(bench, LOG_NAME, [lambda: candidate]))
+
+
+def boot(lineup: Lineup, incumbent: Baseline, source: Baseline) -> Staged[Trial]:
+    job, registry, bench, launch = lineup.context.job, lineup.context.registry, lineup.context.bench, lineup.launch
+    key, rehearsing, slot = cache_key(launch.candidate, launch.machine), job.kind == "rehearsal", job.settings.slot
+    cache = ResponseCache(key + REHEARSAL * rehearsing + NOT_KEPT * incumbent.implausible)
+    if fresh := job.fresh or incumbent.implausible:
+        cache.forget()
+    model = candidate_eval(bench, Bootable(launch, lineup.inspection.rendering), cache)
+    model.sharing = None if incumbent.implausible else partial(sharing, job, registry)
+    gate, runs = gate_for(lineup, lineup.workload, cache, incumbent, source), job.shares_replies and not fresh
+    tally = look_up(cache, lineup.workload.against(incumbent.rivals), gate, registry if runs else None)
+    trial, boot_note = Trial(lineup, model, tally, incumbent, source), f"boot {fingerprint(launch.placement.given)}"
+    booted, probed = cache.recall(boot_note, Seen), cache.recall(_probes_note(job), Seen)
     answered = probed and (trial.turn_is_over or any(f.ends_run for f in apply_waivers(probed.findings, slot.waive)))
-    traced = not (reference.trace or reference.pending) or stored_trace(evidence) is not None
+    traced = not (source.trace or source.pending) or model.cached_trace() is not None
     reused = bool(booted and not rehearsing and (booted.proven if booted.findings else answered and traced))
     if booted is None or not reused:
         booted = boot_and_blame(launch, job, bench)
         if booted.figures or booted.proven:
-            evidence.keep_note(boot_note, booted.model_dump_json())
+            cache.keep_note(boot_note, booted.model_dump_json())
     figures, findings, path = booted.figures, list(booted.findings), None
     if variables := shaping_variables():
         message = f"The engine ran with {some(variables, 10)} set, which may change its answers."
@@ -127,32 +119,27 @@ def boot(
             wanted, where = path_in_production(launch, job.settings), f"production ({job.settings.production.gpu})"
             findings += judge_path(path, wanted, where, slot.policy.accept_paths)
     room = f", room for {figures.kv_tokens:,} tokens" if figures and figures.kv_tokens else ""
-    summary = f"not needed: {STORED}" if reused else f"{launch.candidate.engine}{room}"
+    summary = f"not needed: {CACHED}" if reused else f"{launch.candidate.engine}{room}"
     parts = (
         Boot(boot=figures, kernel_path=path, reused=reused),
-        CacheKeys(evidence=None if baseline.in_doubt else key),
+        CacheKeys(evidence=None if incumbent.implausible else key),
     )
     return Staged(trial, summary, tuple(findings), parts)
 
 
-def resume(job: Job, trial: Trial, baseline: Baseline, reference: SourceResults, bench: Bench) -> Staged[Trial]:
+def resume(trial: Trial) -> Staged[Trial]:
     """After a baseline's turn: the candidate's answers are judged anew, and it is booted again if more are needed."""
-    launch, evidence, replies = trial.launch, trial.evidence, trial.tally.replies
-    workload = trial.tally.workload.against(baseline.rivals)
+    model, workload = trial.model, trial.tally.workload.against(trial.incumbent.rivals)
     known = {step: score for step, score in trial.tally.scores.items() if not workload.tasks[step[0]].rule.head_to_head}
-    if baseline.in_doubt and not trial.baseline.in_doubt:
-        (evidence := ResponseCache(evidence.key + IN_DOUBT)).forget()
-    tally = Tally(workload, gate_for(job, launch, workload, evidence, baseline, reference), replies, known)
-    trial = replace(trial, evidence=evidence, tally=tally, baseline=baseline, reference=reference)
+    if trial.incumbent.implausible and not model.cache.key.endswith(NOT_KEPT):
+        model = replace(model, cache=ResponseCache(model.cache.key + NOT_KEPT), sharing=None)
+        model.cache.forget()
+    gate = gate_for(trial.lineup, workload, model.cache, trial.incumbent, trial.source)
+    trial = replace(trial, model=model, tally=Tally(workload, gate, trial.tally.replies, known))
     if trial.turn_is_over:
         return Staged(trial, "its answers so far will do")
-    boot_again(launch, bench)
+    model.server.start()
     return Staged(trial, "booted again", parts=(Boot(reused=False),))
-
-
-def boot_again(launch: Launch, bench: Bench) -> None:
-    if not bench.running and (refusal := bench.boot(launch)):
-        raise InfrastructureError(f"It does not boot again. {refusal.message}")
 
 
 def boot_and_blame(launch: Launch, job: Job, bench: Bench) -> Seen:
@@ -164,10 +151,6 @@ def boot_and_blame(launch: Launch, job: Job, bench: Bench) -> Seen:
     elif cause.out_of_memory:
         refusal = blame_for_memory(refusal, job.settings)
     return Seen(findings=(refusal,), proven=cause.fault == "model")
-
-
-def forget_rehearsal(evidence: str | None) -> None:
-    ResponseCache(f"{evidence}{REHEARSAL}").forget()
 
 
 def nan_blocks(stage: Callable[P, Staged[None]]) -> Callable[P, Staged[None]]:
@@ -184,120 +167,102 @@ def nan_blocks(stage: Callable[P, Staged[None]]) -> Callable[P, Staged[None]]:
 
 
 @nan_blocks
-def drift(trial: Trial, bench: Bench) -> Staged[None]:
-    """Before the probes, so that it is known of a conversion that they turn down."""
-    if not (trial.reference.trace or trial.reference.pending):
-        return Staged(None, "there is no reference")
-    own = stored_trace(trial.evidence) or take_trace(bench, trial.evidence)
-    if trial.reference.trace is None:
-        return Staged(None, "traced, to be held against the source")
-    measured = measure_drift(trial.reference.trace, own)
-    return Staged(
-        None, f"top-1 agreement {measured.top1_agreement:.1%}, KL {measured.kl:.3f}", parts=(Drifts(drift=measured),)
-    )
+def drift(trial: Trial) -> Staged[None]:
+    if not (trial.source.trace or trial.source.pending):
+        return Staged(None, "there is no source to compare with")
+    own = trial.model.trace()
+    if trial.source.trace is None:
+        return Staged(None, "traced, to be compared with the source")
+    measured = measure_drift(trial.source.trace, own)
+    summary = f"top-1 agreement {measured.top1_agreement:.1%}, KL {measured.kl:.3f}"
+    return Staged(None, summary, parts=(Drifts(drift=measured),))
 
 
-def probe(trial: Trial, bench: Bench) -> Staged[None]:
-    if trial.probed:
-        return Staged(None, STORED, trial.probed.findings)
-    findings = bench.use(lambda client: run_probes(client, trial.subject))
-    trial.evidence.keep_note(trial.probes_note, Seen(findings=findings).model_dump_json())
-    return Staged(
-        None, "prompts, replies and streaming" if trial.launch.candidate.chat else "log-probabilities", findings
-    )
+def probe(trial: Trial) -> Staged[None]:
+    slot, inspection, candidate = trial.job.settings.slot, trial.lineup.inspection, trial.lineup.launch.candidate
+    subject = Subject(candidate, inspection.rendering, slot.needs, inspection.native, frozenset(slot.waive))
+    summary = CACHED
+
+    async def work(client: Client) -> Seen:
+        nonlocal summary
+        summary = "prompts, replies and streaming" if candidate.chat else "log-probabilities"
+        return Seen(findings=await run_probes(client, subject))
+
+    seen = trial.model.obtain(_probes_note(trial.job), Seen, work)
+    return Staged(None, summary, seen.findings)
 
 
-def evaluate(job: Job, trial: Trial, registry: Registry, bench: Bench) -> Staged[None]:
-    tally, policy, launch = trial.tally, job.settings.slot.policy, trial.launch
-    stored, known, began = len(tally.scores), set(tally.replies), time.monotonic()
+def _probes_note(job: Job) -> str:
+    slot = job.settings.slot
+    return f"probes {fingerprint(PROBES_FORMAT, slot.needs.model_dump(), sorted(slot.waive))}"
+
+
+def evaluate(trial: Trial) -> Staged[None]:
+    tally, launch = trial.tally, trial.lineup.launch
+    cached, known, began = len(tally.scores), set(tally.replies), time.monotonic()
     findings: list[Finding] = []
     paced: tuple[Scores, ...] = ()
     if not trial.turn_is_over:
         try:
-            with nullcontext() if trial.baseline.in_doubt else sharing(job, registry, tally, trial.evidence):
-                answer(bench, launch, trial.subject.rendering, tally, trial.evidence, _turn(trial, bench))
+            trial.model.answer(tally, _turn(trial))
         except OverBudgetError as spent:
-            findings.append(over_budget(job.settings, spent))
+            findings.append(over_budget(trial.job.settings, spent))
         seconds, reasons = time.monotonic() - began, launch.candidate.sampling.reasons
         weights_gib = served_gib(launch.plan, launch.checkpoint)
         pace = Pace(seconds=seconds, reasons=reasons, weights_gib=weights_gib, tasks=spent_on(tally, known))
         paced = (Scores(pace=pace),)
-        keep_scores(tally, trial.evidence)
     summary = f"{tally.gate.items_counted:,} of {len(tally.gate.order):,} items"
-    summary += f" ({stored:,} from {STORED})" if stored else ""
+    summary += f" ({cached:,} from {CACHED})" if cached else ""
     if trial.awaits and not (findings or tally.gate.failed):
         return Staged(None, f"{summary}, and no fault so far", parts=paced)
-    items.write_items(bench.folder / items.FILE_NAME, item_results(tally, trial.baseline.scores))
-    flipped = [*flips.find_flips(tally, "incumbent", trial.baseline.scores, trial.baseline.answers)]
-    if trial.reference.scores and trial.reference.scores != trial.baseline.scores:  # The source may be the incumbent.
-        flipped += flips.find_flips(tally, "source", trial.reference.scores, trial.reference.answers)
-    if flipped:
-        flips.write_flips(bench.folder / flips.FILE_NAME, flipped)
-    results, against_source = task_results(tally, trial.baseline.scores), tally.gate.results(against_source=True)
-    findings += [*explain_gate(tally.gate), *slid_below_best(results, trial.baseline.history)]
-    findings += blind_spots(
-        [r for r in results if r.items_used == r.items and r.interval], policy.gate, policy.drop_points
-    )
-    if unrivalled := [
-        name
-        for name, task in tally.workload.tasks.items()
-        if task.rule.head_to_head and not (task.rivals or trial.awaits)
-    ]:
-        findings.append(
-            warn("no-baseline", f"There are no replies to hold {some(unrivalled)} against, so each item ties.")
-        )
+    _write_items(trial)
+    results, against_source = task_results(tally, trial.incumbent.scores), tally.gate.results(against_source=True)
     scores = Scores(tasks=tuple(results), against_source=tuple(against_source), pooled=tally.gate.pooled())
-    return Staged(None, summary, tuple(findings), (scores, *paced))
+    return Staged(None, summary, (*findings, *_explained(trial, results)), (scores, *paced))
 
 
-def _turn(trial: Trial, bench: Bench) -> Enough:
-    """With little left to answer, the candidate keeps the card."""
+def _turn(trial: Trial) -> Enough:
     gate, began, before = trial.tally.gate, time.monotonic(), trial.tally.gate.items_counted
+    return lambda: (
+        trial.turn_is_over
+        and schedule.is_worth_a_second_boot(
+            answered=gate.items_counted - before,
+            left=len(gate.order) - gate.items_counted,
+            seconds=time.monotonic() - began,
+            boot_s=trial.bench.boot_s,
+        )
+    )
 
-    def enough() -> bool:
-        left = (len(gate.order) - gate.items_counted) / max(gate.items_counted - before, 1)
-        return trial.turn_is_over and (time.monotonic() - began) * min(left, 1) > BOOTS_WORTH * bench.boot_s
 
-    return enough
+def _write_items(trial: Trial) -> None:
+    tally, incumbent, source, folder = trial.tally, trial.incumbent, trial.source, trial.bench.folder
+    items.write_items(folder / items.FILE_NAME, item_results(tally, incumbent.scores))
+    flipped = [*flips.find_flips(tally, "incumbent", incumbent.scores, incumbent.answers)]
+    if source.scores != incumbent.scores:  # The source may be the incumbent.
+        flipped += flips.find_flips(tally, "source", source.scores, source.answers)
+    if flipped:
+        flips.write_flips(folder / flips.FILE_NAME, flipped)
+
+
+def _explained(trial: Trial, results: Sequence[TaskResult]) -> Iterator[Finding]:
+    policy, tasks = trial.job.settings.slot.policy, trial.tally.workload.tasks
+    yield from explain_gate(trial.tally.gate)
+    yield from slid_below_best(results, trial.incumbent.history)
+    whole = [result for result in results if result.items_used == result.items and result.interval]
+    yield from blind_spots(whole, policy.gate, policy.drop_points)
+    if (
+        alone := [name for name, task in tasks.items() if task.rule.head_to_head and not task.rivals]
+    ) and not trial.awaits:
+        yield warn("no-baseline", f"There are no replies to compare {some(alone)} with, so each item ties.")
 
 
 @nan_blocks
-def record(trial: Trial, bench: Bench) -> Staged[None]:
-    """The reference that a rehearsal, and production's first boot, are held against."""
-    launch, taken = trial.launch, trial.evidence.recall(REFERENCE_FILE, ReferenceAnswers)
-    stored = taken is not None
-    if taken is None:
-        # A CPU is slow at full context, and has no driver that could keep the old stack from being booted again.
-        taken = reference_of(launch, bench, thorough=not launch.machine.card.is_cpu)
-        trial.evidence.keep_note(REFERENCE_FILE, taken.model_dump_json())
-    (bench.folder / REFERENCE_FILE).write_text(taken.model_dump_json(), encoding="utf-8")
-    tokens = sum(len(sample.trace.tokens) for sample in taken.samples)
-    summary = STORED if stored else f"a reference of {tokens:,} tokens"
+def record(trial: Trial) -> Staged[None]:
+    """The reference that a rehearsal, and production's first boot, are compared with."""
+    launch, cached = trial.lineup.launch, trial.model.cache.note(REFERENCE_FILE) is not None
+    # A CPU is slow at full context, and has no driver that could keep the old stack from being booted again.
+    work = partial(reference_of, bench=trial.bench, thorough=not launch.machine.card.is_cpu)
+    taken = trial.model.obtain(REFERENCE_FILE, ReferenceAnswers, work)
+    (trial.bench.folder / REFERENCE_FILE).write_text(taken.model_dump_json(), encoding="utf-8")
+    summary = CACHED if cached else f"a reference of {sum(len(each.trace.tokens) for each in taken.samples):,} tokens"
     return Staged(None, summary, parts=(CacheKeys(reference=reference_key(launch.candidate, launch.machine)),))
-
-
-def reference_of(launch: Launch, bench: Bench, *, thorough: bool, context_tokens: int = 0) -> ReferenceAnswers:
-    boot_again(launch, bench)
-    stack, context = stack_of(launch, bench.figures), context_tokens or launch.candidate.context_tokens
-    if thorough:
-        progress.say(f"Recording the answers of {stack.engine}, up to {context:,} tokens of context, and their noise.")
-    return bench.use(lambda client: take_reference(client, stack, context, thorough=thorough))
-
-
-def stack_of(launch: Launch, figures: BootFigures) -> Stack:
-    machine = launch.machine
-    return Stack(
-        engine=str(launch.candidate.engine),
-        flags=str(launch.candidate.flags),
-        placement=str(launch.placement),
-        host=machine.name,
-        gpu=machine.gpu,
-        driver=machine.driver,
-        cuda=machine.cuda,
-        kernels="; ".join(figures.kernels),
-    )
-
-
-def reference_key(candidate: Candidate, machine: Machine) -> str:
-    """Without the driver, which is what a rehearsal may have changed."""
-    return fingerprint(candidate.id, machine.gpu)[:32]

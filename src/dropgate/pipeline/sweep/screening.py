@@ -1,37 +1,37 @@
 """The stage with which a search's screen ends: a conversion's drift from its source, on text that no item has."""
 
+from contextlib import suppress
+
 from dropgate.conversion.calibration import overlapping
 from dropgate.engine.server.bench import Bench
 from dropgate.engine.server.process import Launch
-from dropgate.errors import InputError
+from dropgate.errors import BootRefusedError, InputError
 from dropgate.evaluation.cache import ResponseCache, cache_key
 from dropgate.evaluation.dataset.workload import Workload
-from dropgate.evaluation.drift.trace import screen_passages, stored_trace, take_trace
+from dropgate.evaluation.drift.trace import screen_passages
 from dropgate.findings import Staged, hold
 from dropgate.gate.drift import measure_drift
 from dropgate.outcome.parts import Drifts
+from dropgate.pipeline.model_eval import Bootable
 from dropgate.pipeline.request import Job
 from dropgate.pipeline.stages.calibrating import questions_of
-from dropgate.pipeline.stages.source import SOURCE_LOG, launch_of_source
-from dropgate.pipeline.stages.trial import boot_and_blame, nan_blocks
+from dropgate.pipeline.stages.source import launch_of_source, source_eval
+from dropgate.pipeline.stages.trial import boot_and_blame, candidate_eval, nan_blocks
 
 
 @nan_blocks
 def screen(job: Job, source: Launch, launch: Launch, workload: Workload, bench: Bench) -> Staged[None]:
     texts, original = screen_text(workload), launch_of_source(job, source, workload)
-    evidence = original and ResponseCache(cache_key(original.candidate, original.machine))
-    wanted = evidence and stored_trace(evidence, texts)
-    if original and evidence and not wanted and not bench.boot(original, SOURCE_LOG):
-        wanted = take_trace(bench, evidence, texts)
+    wanted = None
+    with suppress(BootRefusedError):
+        wanted = original and source_eval(bench, Bootable(original)).trace(texts)
     if not wanted:
-        message = "The source does not run on this bench, so the conversion cannot be held against it."
-        return Staged(None, "no reference", (hold("no-reference", message, "Search on larger cards.", halts=True),))
-    evidence = ResponseCache(cache_key(launch.candidate, launch.machine))
-    if (seen := stored_trace(evidence, texts)) is None:
-        if refusals := boot_and_blame(launch, job, bench).findings:
-            return Staged(None, "it does not boot", refusals)
-        seen = take_trace(bench, evidence, texts)
-    drift = measure_drift(wanted, seen)
+        message = "The source does not run on this bench, so the conversion cannot be compared with it."
+        return Staged(None, "no source", (hold("no-reference", message, "Search on larger GPUs.", halts=True),))
+    model = candidate_eval(bench, Bootable(launch), ResponseCache(cache_key(launch.candidate, launch.machine)))
+    if model.cached_trace(texts) is None and (refusals := boot_and_blame(launch, job, bench).findings):
+        return Staged(None, "it does not boot", refusals)
+    drift = measure_drift(wanted, model.trace(texts))
     summary = f"top-1 agreement {drift.top1_agreement:.1%}, KL {drift.kl:.3f}"
     ending = hold("screened", f"It was only screened, by drift: {summary}.", f"To judge it: {job.command}", halts=True)
     return Staged(None, summary, (ending,), (Drifts(drift=drift),))

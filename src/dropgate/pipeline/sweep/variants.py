@@ -14,7 +14,7 @@ from dropgate.errors import DropgateError
 from dropgate.findings import Verdict
 from dropgate.outcome.run import Outcome
 from dropgate.outcome.sweep import Result, Variant
-from dropgate.pipeline.request import plan_job
+from dropgate.pipeline.request import TriageRequest, plan_job
 from dropgate.pipeline.terms import wider_terms
 from dropgate.registry.store import Registry
 from dropgate.runtime import progress
@@ -86,7 +86,7 @@ def _that_apply(model: str, recipes: list[Recipe], *, named: bool) -> list[Recip
 
 def _keyed(variant: Variant) -> Variant:
     try:
-        job = plan_job(variant.model, slot=variant.slot, quantize=variant.recipe)
+        job = plan_job(TriageRequest(model=variant.model, slot=variant.slot, quantize=variant.recipe))
         source = resolve(job.reference)
     except DropgateError as error:
         return variant.model_copy(update={"problem": str(error)})
