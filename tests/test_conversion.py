@@ -22,7 +22,7 @@ from dropgate.conversion.calibration import load_calibration
 from dropgate.conversion.converter import Order, check_room
 from dropgate.conversion.layout import planned
 from dropgate.conversion.recipe import load_recipe
-from dropgate.conversion.verify import Facts, verify
+from dropgate.conversion.verify import ConversionOutput, verify
 from dropgate.engine.dry_boot import Question, dry_boot
 from dropgate.engine.install.environment import choose_engine, ensure_environment
 from dropgate.runtime.processes import child_environment
@@ -172,9 +172,9 @@ DAMAGES = {
 @pytest.mark.parametrize("fault", DAMAGES)
 def test_a_damaged_output_fails_its_verification(moe, copied, fault):
     order, (damage, code) = moe[0], DAMAGES[fault]
-    assert not verify(Facts(order.source, read_folder(copied), order.recipe, order.ignore))
+    assert not verify(ConversionOutput(order.source, read_folder(copied), order.recipe, order.ignore))
     damage(copied)
-    assert codes(verify(Facts(order.source, read_folder(copied), order.recipe, order.ignore))) == {code}
+    assert codes(verify(ConversionOutput(order.source, read_folder(copied), order.recipe, order.ignore))) == {code}
 
 
 def test_an_output_that_was_left_unpacked_is_the_wrong_size_and_is_never_published(moe, tmp_path, monkeypatch):

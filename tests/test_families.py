@@ -17,7 +17,7 @@ from dropgate.conversion import converter, store
 from dropgate.conversion.layout import planned
 from dropgate.conversion.matrices import Plain
 from dropgate.conversion.obstacles import obstacles
-from dropgate.conversion.verify import Facts, verify
+from dropgate.conversion.verify import ConversionOutput, verify
 from dropgate.engine.dry_boot import Question, dry_boot
 from dropgate.engine.install.environment import choose_engine
 from dropgate.engine.server.bench import Bench
@@ -134,7 +134,7 @@ def test_an_output_without_its_draft_layer_is_turned_down(families, tmp_path):
     order, output = converted(families["glm_mtp"], "nvfp4a16")
     weights = shutil.copytree(output.folder, tmp_path / "copy") / "model.safetensors"
     weights.write_bytes(weights.read_bytes().replace(b"layers.2.enorm", b"layers.2.other"))
-    assert codes(verify(Facts(order.source, read_folder(weights.parent), order.recipe, order.ignore))) == {
+    assert codes(verify(ConversionOutput(order.source, read_folder(weights.parent), order.recipe, order.ignore))) == {
         "conversion-lost"
     }
 
@@ -174,7 +174,7 @@ def test_any_kind_of_tensor_with_other_values_is_caught(families, tmp_path, tens
     with (copy.folder / "model.safetensors").open("r+b") as file:
         file.seek(copy.tensors[name].start)
         file.write(change(stored_bytes(output, name)))
-    assert codes(verify(Facts(order.source, read_folder(copy.folder), order.recipe, order.ignore))) == {
+    assert codes(verify(ConversionOutput(order.source, read_folder(copy.folder), order.recipe, order.ignore))) == {
         "conversion-values"
     }
 

@@ -8,7 +8,7 @@ import pytest
 
 from dropgate.checkpoint import stream
 from dropgate.checkpoint.config import ModelConfig
-from dropgate.checks.quantisation import Facts, check_quantisation
+from dropgate.checks.quantisation import QuantisedLayers, check_quantisation
 from dropgate.config.flags import Flags
 from dropgate.engine.install.support import shipped_support
 from tests.support.checking import checked, serious
@@ -150,5 +150,7 @@ def test_every_real_configs_method_is_one_that_vllm_has(tiny):
     configs = [ModelConfig(json.loads(path.read_bytes())) for path in (SHARED / "fit/configs").glob("*/config.json")]
     assert sum(bool(config.quantization) for config in configs) > 5
     assert not [
-        f for c in configs for f in check_quantisation(Facts(tiny.read(), c, Flags(), shipped_support()[-1], True))
+        f
+        for c in configs
+        for f in check_quantisation(QuantisedLayers(tiny.read(), c, Flags(), shipped_support()[-1], True))
     ]

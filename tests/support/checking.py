@@ -8,7 +8,7 @@ from dropgate.checks.template import check_template
 from dropgate.findings import apply_waivers
 from dropgate.pipeline.settings import load_settings
 from dropgate.pipeline.stages import inspection
-from dropgate.template.facts import Facts
+from dropgate.template.facts import RenderedTemplate
 from dropgate.template.rendering import Order
 from dropgate.template.worker import fulfil
 
@@ -26,7 +26,7 @@ def checked(model, *flags, **options):
 
 
 def checked_alone(template, tools=False):
-    return check_template(Facts(fulfil(Order(template=template)), tools))
+    return check_template(RenderedTemplate(fulfil(Order(template=template)), tools))
 
 
 def serious(findings):

@@ -7,14 +7,14 @@ from contextlib import suppress
 
 from dropgate.findings import Finding, block, some, warn
 from dropgate.template import conversations as c
-from dropgate.template.facts import Facts, marked
+from dropgate.template.facts import RenderedTemplate, marked
 
 AS_JSON = re.compile(rf'\{{\s*"{c.PARAMETER}"\s*:\s*"{c.ARGUMENT}"\s*\}}')
 VALUES = ("7351", "-2.625", "zqfirst", "8462", "zqinner", "zqdeep")
 FALSY = {"false": r"zqno\b(?:(?!zq).){0,200}[Ff]alse", "0": r"zqzero(?:(?!zq).){0,200}\b0\b"}
 
 
-def typed_arguments(facts: Facts) -> Iterator[Finding]:
+def typed_arguments(facts: RenderedTemplate) -> Iterator[Finding]:
     """A template that writes calls as JSON must go on doing so. Other notations are their vendor's own: `True` may
     be meant, and only what is lost counts."""
     name, fix = "typed arguments", facts.mend("print the arguments with tojson")
@@ -40,7 +40,7 @@ def typed_arguments(facts: Facts) -> Iterator[Finding]:
         yield block("tool-arguments", message, fix, facts.shown(name, c.ARGUMENT))
 
 
-def quoted_arguments(facts: Facts) -> Iterator[Finding]:
+def quoted_arguments(facts: RenderedTemplate) -> Iterator[Finding]:
     name, value = "quoted arguments", c.QUOTED[c.PARAMETER]
     text, fix = facts.between(name, c.QUESTION) or "", facts.mend("print strings with tojson")
     message = "A string argument with quotes, a backslash and a line break does not survive in a past call."
@@ -54,7 +54,7 @@ def quoted_arguments(facts: Facts) -> Iterator[Finding]:
         yield warn("tool-arguments", message, fix, facts.error(name) or facts.shown(name, "zqsay"))
 
 
-def several_calls(facts: Facts) -> Iterator[Finding]:
+def several_calls(facts: RenderedTemplate) -> Iterator[Finding]:
     wanted = (c.ARGUMENT, c.SECOND_ARGUMENT, c.RESULT, c.SECOND_RESULT)
     fix = "Clients must set parallel_tool_calls to false."
     if error := facts.error("two calls"):
@@ -70,7 +70,7 @@ def several_calls(facts: Facts) -> Iterator[Finding]:
         yield block("tool-history-dropped", message, fix, facts.shown(name, c.QUESTION))
 
 
-def tools_stay(facts: Facts) -> Iterator[Finding]:
+def tools_stay(facts: RenderedTemplate) -> Iterator[Finding]:
     for name in ("tool result", "two calls", "a call after a result", "a question after a result"):
         text = facts.text(name)
         if c.DESCRIPTION in facts.text("tools") and not facts.error(name) and c.DESCRIPTION not in text:
@@ -81,7 +81,7 @@ def tools_stay(facts: Facts) -> Iterator[Finding]:
             return
 
 
-def _writes_json(facts: Facts) -> bool:
+def _writes_json(facts: RenderedTemplate) -> bool:
     return AS_JSON.search(facts.between("tool result", c.QUESTION) or "") is not None
 
 

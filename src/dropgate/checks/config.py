@@ -28,7 +28,7 @@ SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty",
 
 
 @dataclass(frozen=True)
-class Facts:
+class ConfiguredModel:
     checkpoint: Checkpoint
     config: ModelConfig
     flags: Flags
@@ -73,7 +73,7 @@ class Facts:
         return bool(self.code_modules) and self.code_identity in self.allow.remote_code
 
 
-def architecture(facts: Facts) -> Iterator[Finding]:
+def architecture(facts: ConfiguredModel) -> Iterator[Finding]:
     named, support = facts.config.architectures, facts.support
     if support is None or support.architectures.intersection(named):
         return
@@ -88,14 +88,14 @@ def architecture(facts: Facts) -> Iterator[Finding]:
         yield block("unsupported-architecture", message, _newer(facts))
 
 
-def _newer(facts: Facts) -> str:
+def _newer(facts: ConfiguredModel) -> str:
     able = [s.version for s in shipped_support() if s.architectures.intersection(facts.config.architectures)]
     if able:
         return f"vLLM {able[-1]} supports it: set the slot's engine to that."
     return f"Try an engine newer than {shipped_support()[-1].version}, if it is a model that generates text."
 
 
-def remote_code(facts: Facts) -> Iterator[Finding]:
+def remote_code(facts: ConfiguredModel) -> Iterator[Finding]:
     classes = [name for names in facts.code_modules.values() for name in names]
     if not (facts.needs_own_code or facts.trusts_code):
         if classes:
@@ -112,7 +112,7 @@ def remote_code(facts: Facts) -> Iterator[Finding]:
         )
 
 
-def rope_agrees(facts: Facts) -> Iterator[Finding]:
+def rope_agrees(facts: ConfiguredModel) -> Iterator[Finding]:
     """transformers 5 moved the settings into rope_parameters, and a config may hold both generations."""
     if facts.flags.mapping("--hf-overrides").keys() & {*ROPE_KEYS, "text_config"}:
         return
@@ -141,7 +141,7 @@ def _global_rope(section: object) -> Json:
     return dict(section.get("full_attention") or section) if isinstance(section, dict) else {}
 
 
-def rope_complete(facts: Facts) -> Iterator[Finding]:
+def rope_complete(facts: ConfiguredModel) -> Iterator[Finding]:
     for rope in facts.config.ropes.values() if facts.config.family in FAMILIES else ():
         kind, base = rope_type(rope), rope.get("rope_theta", facts.config.text.get("rope_theta"))
         if base is not None and not (isinstance(base, int | float) and base > 1):
@@ -154,13 +154,13 @@ def rope_complete(facts: Facts) -> Iterator[Finding]:
             )
 
 
-def served_type(facts: Facts) -> Iterator[Finding]:
+def served_type(facts: ConfiguredModel) -> Iterator[Finding]:
     if facts.flags.text("--dtype") in ("float16", "half") and facts.config.dtype in ("bfloat16", "float32"):
         message = f"It was saved in {facts.config.dtype}, and its activations may overflow float16."
         yield warn("float16-downcast", message, "Use --dtype bfloat16.")
 
 
-def sampling_defaults(facts: Facts) -> Iterator[Finding]:
+def sampling_defaults(facts: ConfiguredModel) -> Iterator[Finding]:
     generation = facts.checkpoint.documents.get("generation_config.json", {})
     given = {key: generation[key] for key in SAMPLING_KEYS if generation.get(key) is not None}
     if not given or facts.flags.text("--generation-config") == "vllm":
@@ -171,7 +171,7 @@ def sampling_defaults(facts: Facts) -> Iterator[Finding]:
     yield warn("sampling-defaults", message, fix) if surprising else note("sampling-defaults", message, fix)
 
 
-def terms(facts: Facts) -> Iterator[Finding]:
+def terms(facts: ConfiguredModel) -> Iterator[Finding]:
     source, allowed = facts.checkpoint.source, [licence.lower() for licence in facts.allow.licences]
     if allowed and not set(re.split(r",\s*", (source.licence or "unknown").lower())) <= set(allowed):
         message = f"Its licence ({source.licence or 'unknown'}) is not among the site's: {some(allowed, 8)}."
@@ -180,7 +180,7 @@ def terms(facts: Facts) -> Iterator[Finding]:
         yield hold("gated-not-allowed", "The repo is gated behind terms of its own.", "Set allow.gated.", halts=True)
 
 
-CHECKS: tuple[Callable[[Facts], Iterator[Finding]], ...] = (
+CHECKS: tuple[Callable[[ConfiguredModel], Iterator[Finding]], ...] = (
     terms,
     architecture,
     remote_code,
@@ -191,5 +191,5 @@ CHECKS: tuple[Callable[[Facts], Iterator[Finding]], ...] = (
 )
 
 
-def check_config(facts: Facts) -> list[Finding]:
+def check_config(facts: ConfiguredModel) -> list[Finding]:
     return [finding for check in CHECKS for finding in check(facts)]

@@ -31,7 +31,7 @@ Parts = Mapping[str, Tensor]
 
 
 @dataclass(frozen=True)
-class Facts:
+class QuantisedLayers:
     checkpoint: Checkpoint
     config: ModelConfig
     flags: Flags
@@ -129,7 +129,7 @@ def _is_stacked(part: tuple[str, Tensor]) -> bool:
     return len(part[1].shape) > 2 and part[1].dtype.startswith(("F8", "U8", "I8", "I32"))
 
 
-def method_known(facts: Facts) -> Iterator[Finding]:
+def method_known(facts: QuantisedLayers) -> Iterator[Finding]:
     declared, support = facts.declared, facts.support
     if not (declared.method and support and support.quantizations):
         return
@@ -148,7 +148,7 @@ def method_known(facts: Facts) -> Iterator[Finding]:
         yield block("quantisation-unsupported", message, "Pass --vllm-arg=--allow-deprecated-quantization.")
 
 
-def declared_at_all(facts: Facts) -> Iterator[Finding]:
+def declared_at_all(facts: QuantisedLayers) -> Iterator[Finding]:
     declared, files = facts.declared, facts.checkpoint.documents
     # Older AWQ and GPTQ tools, and Mistral, keep their settings elsewhere.
     elsewhere = "--quantization" in facts.flags and files.keys() & {"quantize_config.json", "quant_config.json"}
@@ -175,7 +175,7 @@ def declared_at_all(facts: Facts) -> Iterator[Finding]:
         )
 
 
-def layers_as_declared(facts: Facts) -> Iterator[Finding]:
+def layers_as_declared(facts: QuantisedLayers) -> Iterator[Finding]:
     declared, plain, left_out, unlike = facts.declared, [], [], []
 
     @cache
@@ -213,7 +213,7 @@ def layers_as_declared(facts: Facts) -> Iterator[Finding]:
         yield from _fused_alike(facts)
 
 
-def _fused_alike(facts: Facts) -> Iterator[Finding]:
+def _fused_alike(facts: QuantisedLayers) -> Iterator[Finding]:
     groups = defaultdict(set)
     for module, form in facts.projections.items():
         parent, _, leaf = module.rpartition(".")
@@ -226,7 +226,7 @@ def _fused_alike(facts: Facts) -> Iterator[Finding]:
         yield block("quantisation-mismatch", message, "Quantise all of a fused layer, or none of it.")
 
 
-def scales_there(facts: Facts) -> Iterator[Finding]:
+def scales_there(facts: QuantisedLayers) -> Iterator[Finding]:
     missing, misshapen = [], []
     static = facts.declared.algorithm == "FP8" and any("input_scale" in facts.modules[m] for m in facts.quantised)
     for module, scheme in facts.schemes.items():
@@ -280,7 +280,7 @@ def _scale_shape(scheme: Scheme, parts: Parts, declared: Declaration) -> tuple[i
     return math.ceil(rows / scheme.block[0]), math.ceil(columns / scheme.block[1])
 
 
-def cache_scales_there(facts: Facts) -> Iterator[Finding]:
+def cache_scales_there(facts: QuantisedLayers) -> Iterator[Finding]:
     declared, missing, present = facts.declared, [], False
     for module in facts.modules if declared.has_cache_scales and facts.known else ():
         parent, _, leaf = module.rpartition(".")
@@ -301,9 +301,13 @@ def cache_scales_there(facts: Facts) -> Iterator[Finding]:
             yield warn("cache-scales-missing", message, "ModelOpt may mean that. The suite will tell.")
 
 
-CHECKS: tuple[Callable[[Facts], Iterator[Finding]], ...] = (layers_as_declared, scales_there, cache_scales_there)
+CHECKS: tuple[Callable[[QuantisedLayers], Iterator[Finding]], ...] = (
+    layers_as_declared,
+    scales_there,
+    cache_scales_there,
+)
 
 
-def check_quantisation(facts: Facts) -> list[Finding]:
+def check_quantisation(facts: QuantisedLayers) -> list[Finding]:
     """When the method is wrong, every layer would only repeat that."""
     return [*method_known(facts)] or [*declared_at_all(facts)] or [found for check in CHECKS for found in check(facts)]

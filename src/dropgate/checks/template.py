@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator
 
 from dropgate.checks import tokens, tools, turns
 from dropgate.findings import Finding, block, warn
-from dropgate.template.facts import Facts, marked
+from dropgate.template.facts import RenderedTemplate, marked
 from dropgate.template.parsers import opens_thinking
 
-Check = Callable[[Facts], Iterator[Finding]]
+Check = Callable[[RenderedTemplate], Iterator[Finding]]
 
 
-def open_think_tag(facts: Facts) -> Iterator[Finding]:
+def open_think_tag(facts: RenderedTemplate) -> Iterator[Finding]:
     prompt = facts.text("user")
     if opens_thinking(prompt):
         message = "The prompt ends in an open think tag, so replies hold only the closing one."
@@ -36,7 +36,7 @@ CHAT_CHECKS: tuple[Check, ...] = (
 )
 
 
-def check_template(facts: Facts, *, chat: bool = True) -> list[Finding]:
+def check_template(facts: RenderedTemplate, *, chat: bool = True) -> list[Finding]:
     rendering = facts.rendering
     if rendering.runaway:
         return [block("template-runaway", f"The chat template was stopped: {rendering.runaway}.", "Do not serve it.")]

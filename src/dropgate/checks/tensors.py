@@ -19,7 +19,7 @@ SIBLINGS = (("q_proj", "k_proj", "v_proj", "o_proj"), ("gate_proj", "up_proj", "
 
 
 @dataclass(frozen=True)
-class Facts:
+class ModelTensors:
     model: Architecture
     all_tensors: Mapping[str, Tensor]
 
@@ -43,7 +43,7 @@ class Facts:
         }
 
 
-def layer_count(facts: Facts) -> Iterator[Finding]:
+def layer_count(facts: ModelTensors) -> Iterator[Finding]:
     model, present = facts.model, facts.layers
     count = len(model.layers)
     drafts = model.config.text.number("num_nextn_predict_layers", "num_mtp_modules", default=0)
@@ -55,7 +55,7 @@ def layer_count(facts: Facts) -> Iterator[Finding]:
         yield block("layer-count", f"The config has {count} layers, but there are tensors for {some(extra)}.", AGAIN)
 
 
-def layers_alike(facts: Facts) -> Iterator[Finding]:
+def layers_alike(facts: ModelTensors) -> Iterator[Finding]:
     """Layers that the config describes alike must hold the same modules, whatever the family calls them."""
     peers: dict[Layer, list[int]] = defaultdict(list)
     for index, layer in enumerate(facts.model.layers if facts.model.modelled else ()):
@@ -98,7 +98,7 @@ def _implied(layer: Layer, modules: set[str]) -> set[str]:
     return implied
 
 
-def scales_present(facts: Facts) -> Iterator[Finding]:
+def scales_present(facts: ModelTensors) -> Iterator[Finding]:
     packed = [
         name.rpartition(".")[0]
         for name, tensor in facts.tensors.items()
@@ -110,7 +110,7 @@ def scales_present(facts: Facts) -> Iterator[Finding]:
         yield block("missing-tensors", f"Quantised weights have no scales: {some(bare)}.", AGAIN)
 
 
-def shapes(facts: Facts) -> Iterator[Finding]:
+def shapes(facts: ModelTensors) -> Iterator[Finding]:
     wrong = []
     for index, layer in enumerate(facts.model.layers if facts.model.modelled else ()):
         expected = _expected_shapes(layer, facts.model.hidden)
@@ -140,7 +140,7 @@ def _expected_shapes(layer: Layer, hidden: int) -> Shapes:
     return expected
 
 
-def vocabulary(facts: Facts) -> Iterator[Finding]:
+def vocabulary(facts: ModelTensors) -> Iterator[Finding]:
     size = facts.model.vocabulary
     for name, tensor in facts.outside_layers(re.compile(r"(embed_tokens|tok_embeddings|wte|lm_head)\.weight$")).items():
         if len(tensor.shape) == 2 and tensor.shape[0] != size and tensor.dtype[0] in "FB":
@@ -151,7 +151,7 @@ def vocabulary(facts: Facts) -> Iterator[Finding]:
             return
 
 
-def output_head(facts: Facts) -> Iterator[Finding]:
+def output_head(facts: ModelTensors) -> Iterator[Finding]:
     config = facts.model.config
     flags = {section.get("tie_word_embeddings") for section in (config.raw, config.text.written)} - {None}
     has_head = any(HEAD.search(name) for name in facts.tensors)
@@ -166,7 +166,7 @@ def output_head(facts: Facts) -> Iterator[Finding]:
         )
 
 
-CHECKS: tuple[Callable[[Facts], Iterator[Finding]], ...] = (
+CHECKS: tuple[Callable[[ModelTensors], Iterator[Finding]], ...] = (
     layer_count,
     layers_alike,
     scales_present,
@@ -177,5 +177,5 @@ CHECKS: tuple[Callable[[Facts], Iterator[Finding]], ...] = (
 
 
 def check_tensors(model: Architecture, tensors: Mapping[str, Tensor]) -> list[Finding]:
-    facts = Facts(model, tensors)
+    facts = ModelTensors(model, tensors)
     return [finding for check in CHECKS for finding in check(facts)]

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 from dropgate.findings import Finding, block, note, some, warn
 from dropgate.template import conversations as c
-from dropgate.template.facts import Facts, marked
+from dropgate.template.facts import RenderedTemplate, marked
 
 STAND_IN_BOS = "<s>"
 
 
-def tokenizer_sound(facts: Facts) -> Iterator[Finding]:
+def tokenizer_sound(facts: RenderedTemplate) -> Iterator[Finding]:
     if (tokenizer := facts.rendering.tokenizer) is None:
         return
     fix = 'Set "tokenizer_class": "PreTrainedTokenizerFast" in tokenizer_config.json, so that tokenizer.json is obeyed.'
@@ -34,7 +34,7 @@ def tokenizer_sound(facts: Facts) -> Iterator[Finding]:
         yield note("pad-is-eos", "The pad token is the EOS token. Serving is not affected; fine-tunes may not stop.")
 
 
-def ids_in_range(facts: Facts) -> Iterator[Finding]:
+def ids_in_range(facts: RenderedTemplate) -> Iterator[Finding]:
     tokenizer, size = facts.rendering.tokenizer, facts.vocabulary
     if tokenizer is None or size is None:
         return
@@ -47,7 +47,7 @@ def ids_in_range(facts: Facts) -> Iterator[Finding]:
         yield warn("tokenizer-larger", message, "Text that holds those tokens will be refused.")
 
 
-def one_bos(facts: Facts) -> Iterator[Finding]:
+def one_bos(facts: RenderedTemplate) -> Iterator[Finding]:
     tokenizer = facts.rendering.tokenizer
     bos = tokenizer.bos if tokenizer else STAND_IN_BOS
     if not bos:
@@ -67,7 +67,7 @@ def one_bos(facts: Facts) -> Iterator[Finding]:
         yield warn("missing-bos", message, facts.mend("start with {{ bos_token }}"), facts.shown("user"))
 
 
-def closes_with_stop(facts: Facts, in_history: str | None, at_end: str | None) -> bool | None:
+def closes_with_stop(facts: RenderedTemplate, in_history: str | None, at_end: str | None) -> bool | None:
     """Whether a stop token ends the turn. None when no control token follows it at all.
 
     Either one stands between it and the next turn, or a last turn has a closing token of its own, as in harmony.
@@ -78,7 +78,7 @@ def closes_with_stop(facts: Facts, in_history: str | None, at_end: str | None) -
     return any(stops) if stops else None
 
 
-def turn_stops(facts: Facts) -> Iterator[Finding]:
+def turn_stops(facts: RenderedTemplate) -> Iterator[Finding]:
     gap = facts.between("follow-up", c.ANSWER, c.FOLLOW_UP)
     if facts.rendering.tokenizer is None or gap is None:
         return
@@ -97,12 +97,12 @@ def turn_stops(facts: Facts) -> Iterator[Finding]:
         yield warn("no-turn-end", "No control token ends the assistant's turn.", "The live probe will tell.", evidence)
 
 
-def add_stop(facts: Facts, token: str) -> str:
+def add_stop(facts: RenderedTemplate, token: str) -> str:
     ids = sorted({*facts.stop_ids, facts.control_tokens[token]})
     return f'Set "eos_token_id": {ids} in generation_config.json.'
 
 
-def markers_are_tokens(facts: Facts) -> Iterator[Finding]:
+def markers_are_tokens(facts: RenderedTemplate) -> Iterator[Finding]:
     if (tokenizer := facts.rendering.tokenizer) is None:
         return
     names = ("follow-up", "system", "user", *(("tool result",) if facts.needs_tools else ()))

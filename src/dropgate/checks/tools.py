@@ -7,13 +7,13 @@ from dropgate.checks import calls
 from dropgate.checks.tokens import add_stop, closes_with_stop
 from dropgate.findings import Finding, block, note, some, warn
 from dropgate.template import conversations as c
-from dropgate.template.facts import Facts, marked
+from dropgate.template.facts import RenderedTemplate, marked
 
 ENCODED_TWICE = re.compile(rf'\\"{c.PARAMETER}\\"')
 PYTHON_REPR = re.compile(rf"\{{'{c.PARAMETER}': '{c.ARGUMENT}'\}}")
 
 
-def tools(facts: Facts) -> Iterator[Finding]:
+def tools(facts: RenderedTemplate) -> Iterator[Finding]:
     flaws = list(_definitions(facts)) or [
         *(list(_history(facts)) or [finding for check in calls.CHECKS for finding in check(facts)]),
         *_call_stops(facts),
@@ -26,7 +26,7 @@ def tools(facts: Facts) -> Iterator[Finding]:
         yield note(blocking[0].code, f"It is not fit for a slot that needs tools. {blocking[0].message}")
 
 
-def _definitions(facts: Facts) -> Iterator[Finding]:
+def _definitions(facts: RenderedTemplate) -> Iterator[Finding]:
     if not facts.rendering.tool_template:
         message = "vLLM skips the processor's template when a request has tools, and there is no other."
         yield block("no-chat-template", message, "Save the template as chat_template.jinja.")
@@ -46,7 +46,7 @@ def _definitions(facts: Facts) -> Iterator[Finding]:
             return
 
 
-def _history(facts: Facts) -> Iterator[Finding]:
+def _history(facts: RenderedTemplate) -> Iterator[Finding]:
     text, error = facts.text("tool result"), facts.error("tool result")
     as_dict = facts.mend("take the arguments as a mapping and print them with tojson")
     if error:
@@ -62,7 +62,7 @@ def _history(facts: Facts) -> Iterator[Finding]:
         )
 
 
-def _call_stops(facts: Facts) -> Iterator[Finding]:
+def _call_stops(facts: RenderedTemplate) -> Iterator[Finding]:
     gap = facts.between("tool result", c.ARGUMENT, c.RESULT)
     if gap is not None and closes_with_stop(facts, gap, facts.between("tool call", c.ARGUMENT)) is False:
         ending = facts.controls_in(facts.between("tool call", c.ARGUMENT) or "") or facts.controls_in(gap)
@@ -70,13 +70,13 @@ def _call_stops(facts: Facts) -> Iterator[Finding]:
         yield block("tool-end-not-stop", message, add_stop(facts, ending[-1]), facts.shown("tool result", c.ARGUMENT))
 
 
-def _schemas(facts: Facts) -> Iterator[Finding]:
+def _schemas(facts: RenderedTemplate) -> Iterator[Finding]:
     if failing := [name for name in c.CONVERSATIONS if name.startswith("schema") and facts.error(name)]:
         message = f"The template fails on an ordinary tool {some(failing, 5)} ({facts.error(failing[0])})."
         yield warn("tool-schema", message, "Clients must keep to plain types with descriptions.")
 
 
-def _other_callers(facts: Facts) -> Iterator[Finding]:
+def _other_callers(facts: RenderedTemplate) -> Iterator[Finding]:
     """vLLM parses arguments and replaces null content first. Other servers and training code may not."""
     if facts.error("tool result"):
         return

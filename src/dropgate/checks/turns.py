@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from dropgate.findings import Finding, block, warn
 from dropgate.template import conversations as c
-from dropgate.template.facts import Facts, marked, shared_start
+from dropgate.template.facts import RenderedTemplate, marked, shared_start
 from dropgate.template.thinking import CLOSING, OPENING
 
 ROLE = re.compile(r"assistant|model|bot|response|gpt|\bai\b|助手", re.IGNORECASE)
@@ -15,13 +15,13 @@ DATE = re.compile(r"(today|current date|date is)[^\n]{0,24}\b20\d\d", re.IGNOREC
 ESSENTIAL = ("user", "follow-up", "many turns", "long", "foreign")
 
 
-def renders(facts: Facts) -> Iterator[Finding]:
+def renders(facts: RenderedTemplate) -> Iterator[Finding]:
     if name := next((name for name in ESSENTIAL if facts.error(name)), None):
         message = f"The chat template fails on an ordinary conversation ({name}): {facts.error(name)}."
         yield block("template-error", message, facts.mend("mend that"))
 
 
-def limits(facts: Facts) -> Iterator[Finding]:
+def limits(facts: RenderedTemplate) -> Iterator[Finding]:
     if facts.rendering.tools_only:
         message = "The template renders only when it is given tools."
         yield warn("tools-only-template", message, "Ship it under the name tool_use, beside a default template.")
@@ -40,7 +40,7 @@ def limits(facts: Facts) -> Iterator[Finding]:
             yield warn("template-crashes", f"The template crashes on {shapes[name]} ({facts.error(name)}).", fix)
 
 
-def system_arrives(facts: Facts) -> Iterator[Finding]:
+def system_arrives(facts: RenderedTemplate) -> Iterator[Finding]:
     for name in ("system", "system and follow-up"):
         if not facts.error(name) and c.SYSTEM not in facts.text(name):
             message = f"The system message ({c.SYSTEM!r}) is silently left out of the prompt."
@@ -51,7 +51,7 @@ def system_arrives(facts: Facts) -> Iterator[Finding]:
         yield warn("later-system-dropped", message, "Send system text first.", facts.shown("later system", c.ANSWER))
 
 
-def turns_arrive(facts: Facts) -> Iterator[Finding]:
+def turns_arrive(facts: RenderedTemplate) -> Iterator[Finding]:
     expected = {"user": (c.QUESTION,), "follow-up": (c.QUESTION, c.ANSWER, c.FOLLOW_UP), "many turns": c.TURNS}
     if not facts.error("system and follow-up"):
         expected["system and follow-up"] = expected["follow-up"]
@@ -70,7 +70,7 @@ def turns_arrive(facts: Facts) -> Iterator[Finding]:
                 return
 
 
-def content_unchanged(facts: Facts) -> Iterator[Finding]:
+def content_unchanged(facts: RenderedTemplate) -> Iterator[Finding]:
     for name, content, what in (("long", c.LONG_TEXT, "A long message"), ("foreign", c.FOREIGN, "Non-ASCII or markup")):
         text = facts.text(name)
         if c.QUESTION in facts.text("user") and content not in text:
@@ -82,7 +82,7 @@ def content_unchanged(facts: Facts) -> Iterator[Finding]:
             )
 
 
-def parts_arrive(facts: Facts) -> Iterator[Finding]:
+def parts_arrive(facts: RenderedTemplate) -> Iterator[Finding]:
     """Only in the format that vLLM detects: it joins parts into a string for templates that do not loop over them."""
     if facts.rendering.content_format == "string":
         return
@@ -110,7 +110,7 @@ def parts_arrive(facts: Facts) -> Iterator[Finding]:
         return
 
 
-def generation_prompt(facts: Facts) -> Iterator[Finding]:
+def generation_prompt(facts: RenderedTemplate) -> Iterator[Finding]:
     """The prompt must end with the header that stands before an answer in a finished conversation."""
     header, ending = facts.between("follow-up", c.QUESTION, c.ANSWER), facts.between("user", c.QUESTION)
     without = facts.between("user, no generation prompt", c.QUESTION)
@@ -130,13 +130,13 @@ def generation_prompt(facts: Facts) -> Iterator[Finding]:
         yield warn("generation-prompt-always", message, "Serving works; scoring and fine-tuning get a stray header.")
 
 
-def copies_agree(facts: Facts) -> Iterator[Finding]:
+def copies_agree(facts: RenderedTemplate) -> Iterator[Finding]:
     for origin, prompt in facts.rendering.disagreeing_copies.items():
         message = f"The template in {origin} renders differently from the one in {facts.rendering.origin}, which wins."
         yield warn("template-copies-disagree", message, "Keep one copy.", prompt[:600])
 
 
-def date_free(facts: Facts) -> Iterator[Finding]:
+def date_free(facts: RenderedTemplate) -> Iterator[Finding]:
     fix = "Fix the date with --default-chat-template-kwargs, where the template has a variable for it."
     if facts.rendering.reads_clock:
         yield warn("date-in-prompt", "The prompt holds today's date, so answers can change from day to day.", fix)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 
-from dropgate.checks.config import Facts
+from dropgate.checks.config import ConfiguredModel
 from dropgate.engine.install.source_tables import Prefixes
 from dropgate.engine.install.support import Support, shipped_support
 from dropgate.findings import Finding, block, some, warn
@@ -20,7 +20,7 @@ NEVER_WRAPPED = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
 TEXT_ONLY = "Or serve it for text alone, with --language-model-only."
 
 
-def names_map(facts: Facts) -> Iterator[Finding]:
+def names_map(facts: ConfiguredModel) -> Iterator[Finding]:
     tensors = [name for name in facts.checkpoint.tensors if not DRAFT.search(name)]
     lost = [name for name in tensors if WRAPPED.search(name)]
     if not lost and facts.config.model_type in NEVER_WRAPPED:
@@ -32,7 +32,7 @@ def names_map(facts: Facts) -> Iterator[Finding]:
         yield block("unmapped-tensors", message, "Rename them as in the original checkpoint's safetensors files.")
 
 
-def _prefixes(facts: Facts) -> Prefixes:
+def _prefixes(facts: ConfiguredModel) -> Prefixes:
     tables = facts.support.weight_prefixes if facts.support and _sees(facts) else {}
     return next((tables[name] for name in facts.config.architectures if name in tables), {})
 
@@ -53,7 +53,7 @@ def _has_no_place(name: str) -> bool:
     return name.startswith(("model.", "layers.", "embed_tokens.", "visual.visual.", "vision_tower.vision_tower."))
 
 
-def tower_present(facts: Facts) -> Iterator[Finding]:
+def tower_present(facts: ConfiguredModel) -> Iterator[Finding]:
     prefixes = _prefixes(facts)
     towers = tuple(new for new in prefixes.values() if new and re.match(r"visual|vision_(tower|model)", new))
     names = (_renamed(name, prefixes) for name in facts.checkpoint.tensors)
@@ -63,7 +63,7 @@ def tower_present(facts: Facts) -> Iterator[Finding]:
         yield block("missing-tensors", message, f"Export the whole model. {TEXT_ONLY}")
 
 
-def processor_present(facts: Facts) -> Iterator[Finding]:
+def processor_present(facts: ConfiguredModel) -> Iterator[Finding]:
     documents = facts.checkpoint.documents
     there = "preprocessor_config.json" in documents or "image_processor" in documents.get("processor_config.json", {})
     if _sees(facts) and not there and not facts.code_modules:
@@ -75,19 +75,19 @@ def processor_present(facts: Facts) -> Iterator[Finding]:
             yield warn("no-processor", message, f"The boot will tell. {fix}")
 
 
-def _takes_images(facts: Facts) -> bool:
+def _takes_images(facts: ConfiguredModel) -> bool:
     none = facts.flags.mapping("--limit-mm-per-prompt").get("image") in (0, "0")
     return _sees(facts) and not none and "--language-model-only" not in facts.flags
 
 
-def _sees(facts: Facts) -> bool:
+def _sees(facts: ConfiguredModel) -> bool:
     support: Support = facts.support or shipped_support()[-1]
     named = bool(support.seeing.intersection(facts.config.architectures))
     return named and facts.config.vision is not None and not facts.checkpoint.source.in_mistral_format
 
 
-CHECKS: tuple[Callable[[Facts], Iterator[Finding]], ...] = (names_map, tower_present, processor_present)
+CHECKS: tuple[Callable[[ConfiguredModel], Iterator[Finding]], ...] = (names_map, tower_present, processor_present)
 
 
-def check_vision(facts: Facts) -> list[Finding]:
+def check_vision(facts: ConfiguredModel) -> list[Finding]:
     return [finding for check in CHECKS for finding in check(facts)]

@@ -69,12 +69,14 @@ def check(
 
 def _template(settings: "Settings") -> list[Finding]:
     from dropgate.checks.template import check_template
-    from dropgate.template.facts import Facts
+    from dropgate.template.facts import RenderedTemplate
     from dropgate.template.rendering import Order
     from dropgate.template.sandbox import render
 
     return check_template(
-        Facts(render(Order.from_flags(settings.flags, release=settings.engine.release)), settings.slot.needs.tools)
+        RenderedTemplate(
+            render(Order.from_flags(settings.flags, release=settings.engine.release)), settings.slot.needs.tools
+        )
     )
 
 

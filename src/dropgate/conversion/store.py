@@ -12,7 +12,7 @@ from dropgate.checkpoint.metadata import Checkpoint, read_folder
 from dropgate.checkpoint.scan import holding, scan
 from dropgate.checks.files import check_files
 from dropgate.conversion.converter import CONVERTER, Order, check_room, run_converter
-from dropgate.conversion.verify import Facts, verify
+from dropgate.conversion.verify import ConversionOutput, verify
 from dropgate.errors import InfrastructureError
 from dropgate.findings import Finding
 from dropgate.runtime.damage import read_stored
@@ -79,7 +79,7 @@ def _by_the_first_method(order: Order) -> tuple[Checkpoint, str] | None:
 
 def _flaws(order: Order, output: Checkpoint) -> list[Finding]:
     layout = order.layout
-    findings = check_files(output) or verify(Facts(order.source, output, layout.recipe, layout.ignore))
+    findings = check_files(output) or verify(ConversionOutput(order.source, output, layout.recipe, layout.ignore))
     return [finding for finding in findings if finding.ends_run]
 
 

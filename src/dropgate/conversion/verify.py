@@ -10,8 +10,7 @@ from functools import cached_property
 from dropgate.checkpoint.config import ModelConfig
 from dropgate.checkpoint.metadata import Checkpoint
 from dropgate.checkpoint.scan import scan
-from dropgate.checks.quantisation import Facts as QuantisedFacts
-from dropgate.checks.quantisation import check_quantisation
+from dropgate.checks.quantisation import QuantisedLayers, check_quantisation
 from dropgate.config.flags import Flags
 from dropgate.conversion.layout import REWRITTEN, Layout
 from dropgate.conversion.recipe import Recipe, is_ignored, module_of
@@ -33,7 +32,7 @@ def to_quantise(source: Checkpoint, ignore: Sequence[str]) -> dict[str, tuple[in
 
 
 @dataclass(frozen=True)
-class Facts:
+class ConversionOutput:
     source: Checkpoint
     output: Checkpoint
     recipe: Recipe
@@ -53,7 +52,7 @@ class Facts:
         ]
 
 
-def packed_or_ignored(facts: Facts) -> Iterator[Finding]:
+def packed_or_ignored(facts: ConversionOutput) -> Iterator[Finding]:
     declared = facts.output.config.get("quantization_config", {}).get("ignore") or []
     packed = set(facts.packed)
     # What we leave alone may be absent from the declared list only if it is no linear layer, as embeddings are not.
@@ -73,10 +72,10 @@ def packed_or_ignored(facts: Facts) -> Iterator[Finding]:
         yield block("conversion-overreach", f"Packed, though they should have been left alone: {some(touched)}.")
 
 
-def scales_sound(facts: Facts) -> Iterator[Finding]:
+def scales_sound(facts: ConversionOutput) -> Iterator[Finding]:
     """By the checks that anyone's checkpoint gets. In our own, what would be a doubt is a flaw."""
     config = ModelConfig(facts.output.config)
-    layout = check_quantisation(QuantisedFacts(facts.output, config, Flags(), None, known=True))
+    layout = check_quantisation(QuantisedLayers(facts.output, config, Flags(), None, known=True))
     for finding in (*layout, *scan(facts.output).findings):
         if finding.code == "fused-scales-differ":
             yield block("conversion-fused-scales", finding.message)
@@ -84,7 +83,7 @@ def scales_sound(facts: Facts) -> Iterator[Finding]:
             yield block("conversion-scales", finding.message)
 
 
-def files_kept(facts: Facts) -> Iterator[Finding]:
+def files_kept(facts: ConversionOutput) -> Iterator[Finding]:
     names = {*facts.source.source.metadata_files(), *facts.output.source.metadata_files()} - {*REWRITTEN}
     same, _, _ = filecmp.cmpfiles(facts.source.folder, facts.output.folder, sorted(names), shallow=False)
     if changed := sorted(names - {*same}):
@@ -95,14 +94,14 @@ def files_kept(facts: Facts) -> Iterator[Finding]:
         yield block("conversion-unreadable", f"Another user cannot read {some(private)}.")
 
 
-def size_as_predicted(facts: Facts) -> Iterator[Finding]:
+def size_as_predicted(facts: ConversionOutput) -> Iterator[Finding]:
     expected = facts.layout.size_bytes
     actual = sum(tensor.size_bytes for tensor in facts.output.tensors.values())
     if not -SIZE_TOLERANCE <= actual / expected - 1 <= SIZE_TOLERANCE + facts.recipe.extra_percent / 100:
         yield block("conversion-size", f"The weights have {actual:,} bytes, and should have about {expected:,.0f}.")
 
 
-def nothing_lost(facts: Facts) -> Iterator[Finding]:
+def nothing_lost(facts: ConversionOutput) -> Iterator[Finding]:
     """A recipe that changes more than its layers is saved by transformers, under names of its own choosing."""
     plain, made = facts.layout.plain, facts.output.tensors
     lost = [name for name in plain.others if name not in made]
@@ -113,12 +112,12 @@ def nothing_lost(facts: Facts) -> Iterator[Finding]:
         yield block("conversion-lost", f"The source has these, and the output does not: {some(lost)}.")
 
 
-def values_kept(facts: Facts) -> Iterator[Finding]:
+def values_kept(facts: ConversionOutput) -> Iterator[Finding]:
     if facts.recipe.only_quantises and (wrong := list(strays(facts.layout, facts.output))):
         yield block("conversion-values", f"Unpacked, these are not the source's weights: {some(wrong)}.")
 
 
-CHECKS: tuple[Callable[[Facts], Iterator[Finding]], ...] = (
+CHECKS: tuple[Callable[[ConversionOutput], Iterator[Finding]], ...] = (
     packed_or_ignored,
     scales_sound,
     files_kept,
@@ -126,6 +125,6 @@ CHECKS: tuple[Callable[[Facts], Iterator[Finding]], ...] = (
 )
 
 
-def verify(facts: Facts) -> list[Finding]:
+def verify(facts: ConversionOutput) -> list[Finding]:
     """Values can be compared only where all else is in order."""
     return [finding for check in CHECKS for finding in check(facts)] or [*nothing_lost(facts)] or [*values_kept(facts)]

@@ -5,7 +5,7 @@ from dataclasses import replace
 from dropgate.checkpoint.companions import read_companions
 from dropgate.checkpoint.config import BadConfigError, ModelConfig, reading_config
 from dropgate.checkpoint.metadata import Checkpoint
-from dropgate.checks.config import Facts
+from dropgate.checks.config import ConfiguredModel
 from dropgate.config.site import EngineChoice, Site
 from dropgate.conversion.layout import planned
 from dropgate.conversion.obstacles import is_convertible
@@ -27,7 +27,7 @@ def plan_exactly(setup: Setup, checkpoint: Checkpoint, site: Site, version: str 
     engine = choose_engine(EngineChoice(version=whole_version(version)) if version else EngineChoice(), on_cpu=False)
     try:
         with reading_config():
-            trusted = Facts(
+            trusted = ConfiguredModel(
                 checkpoint, ModelConfig(checkpoint.config), setup.flags, engine, None, site.allow
             ).trusts_code
     except BadConfigError as error:

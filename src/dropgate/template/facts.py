@@ -13,7 +13,7 @@ SHOWN = 300
 
 
 @dataclass(frozen=True)
-class Facts:
+class RenderedTemplate:
     rendering: Rendering
     needs_tools: bool = False
     stop_ids: frozenset[int] = frozenset()

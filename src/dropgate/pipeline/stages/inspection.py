@@ -10,11 +10,9 @@ from dropgate.checkpoint.companions import Companions, read_companions
 from dropgate.checkpoint.config import BadConfigError, ModelConfig, reading_config
 from dropgate.checkpoint.metadata import Checkpoint
 from dropgate.checkpoint.source import Reference, Source
-from dropgate.checks.config import Facts as ConfigFacts
-from dropgate.checks.config import check_config
+from dropgate.checks.config import ConfiguredModel, check_config
 from dropgate.checks.files import check_files
-from dropgate.checks.quantisation import Facts as QuantisedFacts
-from dropgate.checks.quantisation import check_quantisation
+from dropgate.checks.quantisation import QuantisedLayers, check_quantisation
 from dropgate.checks.template import check_template
 from dropgate.checks.tensors import check_tensors
 from dropgate.checks.vision import check_vision
@@ -35,7 +33,7 @@ from dropgate.pipeline.head_start import begin, may_be_begun
 from dropgate.pipeline.settings import Settings
 from dropgate.pipeline.stages.chat_options import choose_chat_options
 from dropgate.pipeline.stages.sampling import choose_sampling
-from dropgate.template.facts import Facts
+from dropgate.template.facts import RenderedTemplate
 from dropgate.template.rendering import Order, Rendering
 from dropgate.template.sandbox import forget, render
 
@@ -122,7 +120,7 @@ def _inspect_config(inspection: Inspection, settings: Settings) -> tuple[Inspect
     checkpoint, model = inspection.checkpoint, None
     with reading_config():
         config = _config(inspection)
-        facts = ConfigFacts(
+        facts = ConfiguredModel(
             checkpoint, config, settings.flags, settings.engine, support_of(settings.engine), settings.site.allow
         )
         findings = [*check_config(facts), *check_vision(facts)]
@@ -133,7 +131,7 @@ def _inspect_config(inspection: Inspection, settings: Settings) -> tuple[Inspect
         if config.family in FAMILIES:
             raise
     with reading_config():
-        quantised = QuantisedFacts(checkpoint, config, settings.flags, facts.support, known=config.family in FAMILIES)
+        quantised = QuantisedLayers(checkpoint, config, settings.flags, facts.support, known=config.family in FAMILIES)
         findings += check_quantisation(quantised)
     return replace(inspection, model=model, trust_remote_code=facts.trusts_code), findings
 
@@ -151,7 +149,7 @@ def _inspect_template(inspection: Inspection, settings: Settings) -> tuple[Inspe
     chat = _is_chat(checkpoint, rendering, settings, native=native)
     vocabulary = inspection.model.architecture.vocabulary if inspection.model else None
     findings = check_template(
-        Facts(rendering, settings.slot.needs.tools, stop_ids, vocabulary), chat=chat and not native
+        RenderedTemplate(rendering, settings.slot.needs.tools, stop_ids, vocabulary), chat=chat and not native
     )
     if native and chat:
         findings.append(
