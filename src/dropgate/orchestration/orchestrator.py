@@ -7,7 +7,6 @@ import secrets
 import sqlite3
 import sys
 import time
-import urllib.request
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from importlib.metadata import version
@@ -17,7 +16,7 @@ from filelock import FileLock
 
 from dropgate import paths
 from dropgate.errors import DropgateError, InfrastructureError, InputError
-from dropgate.runtime import cancellation
+from dropgate.runtime import cancellation, direct_http
 from dropgate.runtime.damage import set_aside
 from dropgate.runtime.host_faults import host_fault
 from dropgate.runtime.processes import NO_TELEMETRY, RARE_COLLECTION, Child, child_environment, free_port
@@ -111,7 +110,7 @@ class _EmbeddedServer(Child):
 
     def __init__(self) -> None:
         port = free_port()
-        self._url = f"http://127.0.0.1:{port}/api"
+        self._origin = f"http://127.0.0.1:{port}"
         self._auth = f"dropgate:{secrets.token_hex(24)}"
         home = paths.home("prefect")
         # Finding that there is nothing to migrate takes a second, so it is done once for each version of Prefect.
@@ -136,16 +135,16 @@ class _EmbeddedServer(Child):
         super().__init__(command, env=child_environment(settings), log=home / "server.log")
 
     def wait_until_ready(self) -> None:
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        headers = {"Authorization": f"Basic {base64.b64encode(self._auth.encode()).decode()}"}
+        basic = f"Basic {base64.b64encode(self._auth.encode()).decode()}"
         deadline = time.monotonic() + START_LIMIT_S
         while self.status is None and time.monotonic() < deadline:
             with (
-                suppress(OSError),
-                direct.open(urllib.request.Request(f"{self._url}/health", headers=headers), None, 5),
+                suppress(*direct_http.NO_ANSWER),
+                direct_http.get(self._origin, "/api/health", authorization=basic) as reply,
             ):
-                self._migrated.touch()
-                return
+                if reply.status == 200:
+                    self._migrated.touch()
+                    return
             time.sleep(0.05)
         said = self.output().strip()[-400:]
         raise host_fault() or InfrastructureError(f"The embedded Prefect server did not start: {said}")
@@ -158,7 +157,7 @@ class _EmbeddedServer(Child):
 
         for name in ("no_proxy", "NO_PROXY"):
             os.environ[name] = ",".join(filter(None, (os.environ.get(name), "127.0.0.1")))
-        with temporary_settings({PREFECT_API_URL: self._url, PREFECT_API_AUTH_STRING: self._auth}):
+        with temporary_settings({PREFECT_API_URL: f"{self._origin}/api", PREFECT_API_AUTH_STRING: self._auth}):
             try:
                 yield
             finally:  # Task states and logs travel in the background, and must arrive before the server goes.

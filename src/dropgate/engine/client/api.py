@@ -6,10 +6,9 @@ import json
 import re
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from http.client import HTTPConnection, HTTPException
 from typing import Any, Self, TypeVar
 
 import aiohttp
@@ -18,7 +17,7 @@ import msgspec
 from dropgate.engine.client.responses import Completion, Json, check_finished, read_answer, read_completion, refusal
 from dropgate.engine.client.scored import ScoredPrompt, read_scored
 from dropgate.errors import EngineHungError, EngineLostError, RequestRefusedError
-from dropgate.runtime import cancellation, progress
+from dropgate.runtime import cancellation, direct_http, progress
 from dropgate.runtime.progress import duration
 
 SERVED_NAME = "candidate"
@@ -41,22 +40,19 @@ class Endpoint:
 def is_healthy(endpoint: Endpoint) -> bool | None:
     """None when this process could not ask, for want of a file, a port or memory: that says nothing of the engine."""
     try:
-        with closing(HTTPConnection(endpoint.url.removeprefix("http://"), timeout=5)) as connection:
-            # With the key, so that another program on the port is not taken for the engine.
-            connection.request("GET", "/v1/models", headers={"Authorization": f"Bearer {endpoint.key}"})
-            response = connection.getresponse()
+        # With the key, so that another program on the port is not taken for the engine.
+        with direct_http.get(endpoint.url, "/v1/models", authorization=f"Bearer {endpoint.key}") as response:
             return response.status == 200 and endpoint.name.encode() in response.read()
-    except (OSError, HTTPException) as error:
+    except direct_http.NO_ANSWER as error:
         return None if getattr(error, "errno", None) in RESOURCE_ERRNOS else False
 
 
 def has_crashed(endpoint: Endpoint) -> bool:
     """By vLLM's own word, which it gives while its front end outlasts the engine. To be slow is no crash."""
     try:
-        with closing(HTTPConnection(endpoint.url.removeprefix("http://"), timeout=5)) as connection:
-            connection.request("GET", "/health")
-            return connection.getresponse().status == 503
-    except (OSError, HTTPException) as error:
+        with direct_http.get(endpoint.url, "/health") as response:
+            return response.status == 503
+    except direct_http.NO_ANSWER as error:
         return isinstance(error, ConnectionError)
 
 
