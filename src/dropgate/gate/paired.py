@@ -8,7 +8,7 @@ import math
 from statistics import NormalDist
 
 import numpy as np
-import scipy  # Loads `special` at its first use, which a run that judges no items never comes to.
+import scipy  # Loads each part at its first use, which a run that judges no items never comes to.
 from numpy.typing import NDArray
 
 Differences = NDArray[np.float64]
@@ -61,15 +61,13 @@ def _largest_drop(differences: Differences) -> float:
 
 
 def _tango_bound(lost: int, gained: int, items: int) -> float:
-    """The score bound for paired proportions of Tango (1998, Statistics in Medicine 17), found by bisection."""
-    low, high = (lost - gained) / items, 1.0
-    for _ in range(50):
-        drop = (low + high) / 2
+    """The score bound for paired proportions of Tango (1998, Statistics in Medicine 17)."""
+
+    def excess(drop: float) -> float:
         linear = -lost - gained + (2 * items - lost + gained) * drop
         root = math.sqrt(max(linear**2 + 8 * items * gained * drop * (1 - drop), 0))
         variance = items * ((root - linear) / (2 * items) + drop * (1 - drop))
-        if items * drop - (lost - gained) < Z * math.sqrt(max(variance, 0)):
-            low = drop
-        else:
-            high = drop
-    return high
+        return items * drop - (lost - gained) - Z * math.sqrt(max(variance, 0))
+
+    above_seen = (lost - gained) / items + 1e-12  # When all items are alike, the drop that was seen is a root too.
+    return 1.0 if lost == items else float(scipy.optimize.brentq(excess, above_seen, 1, xtol=1e-15))
