@@ -10,6 +10,7 @@ from typing import Literal
 import regex
 
 from dropgate.checkpoint.config import BadConfigError, Json, ModelConfig
+from dropgate.config.schemes import GROUP, MODELOPT_FORMATS, NVFP4
 
 Form = Literal["plain", "fp8", "fp4", "int8", "packed integers", "qweight"]
 MODELOPT_FILE = "hf_quant_config.json"
@@ -21,7 +22,7 @@ FUSED = ((r"[qkv]_proj$", "qkv"), (r"(gate|up)_proj$|w[13]$", "gate_up"), (r"(q_
 
 
 @dataclass(frozen=True)
-class Scheme:
+class Storage:
     """How one layer is to be stored."""
 
     form: Form
@@ -107,7 +108,7 @@ class Declaration:
     def is_read(self) -> bool:
         """Whether `scheme_of` knows this method. Those that mix in another's settings are a family's own."""
         if self.method == "modelopt":
-            return self.algorithm in ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4", MIXED)
+            return self.algorithm in (*MODELOPT_FORMATS, MIXED)
         mixed = self.algorithm or self.settings.keys() & {"store_dtype", "expert_dtype"}
         return self.method in ("compressed-tensors", "fp8", "awq", "gptq") and not mixed
 
@@ -116,7 +117,7 @@ class Declaration:
         """vLLM sees from the tensors' types which layers were left alone."""
         return self.method == "gptq" or (self.method == "awq" and not self._ignored.exact)
 
-    def scheme_of(self, names: Sequence[str]) -> Scheme | None:
+    def scheme_of(self, names: Sequence[str]) -> Storage | None:
         """Of a linear layer that is not ignored, by all the names that it goes by. None if no group targets it."""
         if self.method == "compressed-tensors":
             pairs = list(zip(self.groups, self._targets, strict=True))
@@ -127,31 +128,31 @@ class Declaration:
             layers = self.settings.get("quantized_layers") or {}
             own = next((str(layers[name].get("quant_algo")).upper() for name in names if name in layers), "")
             algorithm = own if self.algorithm == MIXED else self.algorithm
-            if algorithm in ("NVFP4", "W4A16_NVFP4"):
+            if MODELOPT_FORMATS.get(algorithm) is NVFP4:
                 rounds_inputs = not self.groups or any(group.get("input_activations") for group in self.groups)
                 inputs = ["input_scale"] * (algorithm == "NVFP4" and rounds_inputs)
-                return Scheme("fp4", ("weight_scale", "weight_scale_2", *inputs), (1, 16))
-            return Scheme("fp8", ("weight_scale",)) if algorithm in ("FP8", "FP8_PER_CHANNEL_PER_TOKEN") else None
+                return Storage("fp4", ("weight_scale", "weight_scale_2", *inputs), (1, GROUP))
+            return Storage("fp8", ("weight_scale",)) if algorithm in MODELOPT_FORMATS else None
         if self.method == "fp8":
             block, static = self.settings.get("weight_block_size"), self.settings.get("activation_scheme") == "static"
             parts = ("weight_scale_inv" if block else "weight_scale", *["input_scale"] * static)
-            return Scheme("fp8", parts, (int(block[0]), int(block[1])) if block else None)
-        return Scheme("qweight", ("scales", *["qzeros"] * (self.method == "awq")))
+            return Storage("fp8", parts, (int(block[0]), int(block[1])) if block else None)
+        return Storage("qweight", ("scales", *["qzeros"] * (self.method == "awq")))
 
 
-def _compressed(group: Json, settings: Json) -> Scheme:
+def _compressed(group: Json, settings: Json) -> Storage:
     weights, inputs = group["weights"], group.get("input_activations") or {}
     size, floats = weights.get("group_size"), weights.get("type") == "float"
     packed = "pack" in str(group.get("format") or settings.get("format"))
     form: Form = ("fp4" if weights["num_bits"] == 4 else "fp8") if floats else "packed integers" if packed else "int8"
     parts = ["weight_scale", *["weight_zero_point"] * (not floats and weights.get("symmetric") is False)]
-    if form == "fp4" and size == 16:
+    if form == "fp4" and size == GROUP:
         parts += ["weight_global_scale", *["input_global_scale"] * bool(inputs)]
     elif inputs and not inputs.get("dynamic"):
         parts.append("input_scale")
     block = weights.get("block_structure") or ((1, size) if floats and (size or 0) > 0 else None)
     block = (1, ALL_COLUMNS) if weights.get("strategy") == "channel" else block
-    return Scheme(form, tuple(parts), (int(block[0]), int(block[1])) if isinstance(block, list | tuple) else None)
+    return Storage(form, tuple(parts), (int(block[0]), int(block[1])) if isinstance(block, list | tuple) else None)
 
 
 class _Patterns:

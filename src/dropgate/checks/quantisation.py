@@ -10,7 +10,7 @@ from functools import cache, cached_property
 from dropgate.checkpoint.config import ModelConfig
 from dropgate.checkpoint.headers import Tensor
 from dropgate.checkpoint.metadata import Checkpoint
-from dropgate.checkpoint.quantisation import FUSED, MIXED, Declaration, Form, Scheme
+from dropgate.checkpoint.quantisation import FUSED, MIXED, Declaration, Form, Storage
 from dropgate.checks.tensors import AGAIN
 from dropgate.config.flags import Flags
 from dropgate.engine.install.support import Support
@@ -104,7 +104,7 @@ class QuantisedLayers:
         return tuple(dict.fromkeys(names))
 
     @cached_property
-    def schemes(self) -> dict[str, Scheme | None]:
+    def schemes(self) -> dict[str, Storage | None]:
         scheme_of = cache(lambda module: self.declared.scheme_of(self.names_of(module)))
         return {module: scheme_of(_first_expert(module)) for module in self.projections}
 
@@ -260,7 +260,7 @@ def scales_there(facts: QuantisedLayers) -> Iterator[Finding]:
         yield block("misshapen-tensors", f"Scales contradict {facts.declared.file}: {some(misshapen, 2)}.", AGAIN)
 
 
-def _scale_shape(scheme: Scheme, parts: Parts, declared: Declaration) -> tuple[int, int] | None:
+def _scale_shape(scheme: Storage, parts: Parts, declared: Declaration) -> tuple[int, int] | None:
     bits, group = declared.settings.get("bits"), declared.settings.get("group_size")
     if (
         scheme.form == "qweight"

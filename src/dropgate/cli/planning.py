@@ -34,13 +34,14 @@ def fit(
     with command(as_json=as_json, verbose=verbose) as terminal:
         from dataclasses import replace
 
+        from dropgate.config.schemes import TARGET_FORMATS
         from dropgate.config.site import load_site
         from dropgate.fit.advice import smallest_changes
         from dropgate.fit.plan import make_plan
         from dropgate.fit.weights import unmeasured
 
-        if quantize not in (None, "nvfp4", "fp8"):
-            raise InputError(f"--quantize {quantize} is not known.", "Use nvfp4 or fp8.")
+        if quantize not in (None, *TARGET_FORMATS):
+            raise InputError(f"--quantize {quantize} is not known.", f"Use {' or '.join(TARGET_FORMATS)}.")
         site = load_site()
         as_stored, checkpoint = _setup(site, model, gpu or _own_gpu(site), vllm_version, context.args, exact=exact)
         setup = replace(as_stored, convert=quantize)

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from dropgate import paths
 from dropgate.config.files import Section, load_yaml, suggest
+from dropgate.config.schemes import FP8, NVFP4
 from dropgate.errors import InputError
 
 Origin = Literal["measured", "inferred", "datasheet"]
@@ -32,11 +33,11 @@ class Card(Section):
 
     @property
     def native_fp8(self) -> bool:
-        return self.compute_capability >= 8.9
+        return self.compute_capability >= FP8.native_capability
 
     @property
     def native_fp4(self) -> bool:
-        return self.compute_capability >= 10
+        return self.compute_capability >= NVFP4.native_capability
 
 
 def _key(name: str) -> str:

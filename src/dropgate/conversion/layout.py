@@ -1,5 +1,6 @@
 """What a conversion should give, worked out before it is made, so that vLLM can be asked about it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,10 +9,10 @@ from dropgate.checkpoint.headers import Shard, Tensor
 from dropgate.checkpoint.metadata import Checkpoint
 from dropgate.checkpoint.quantisation import MODELOPT_FILE
 from dropgate.checkpoint.source import INDEX
+from dropgate.config.schemes import BLOCK, FALLBACK_SCHEME, FP8, GROUP, SCHEMES
 from dropgate.conversion.matrices import STACK, Plain, units
 from dropgate.conversion.mixing import Sensitivity, Unit, choose, stand_in, target_of
 from dropgate.conversion.recipe import Recipe, is_ignored
-from dropgate.conversion.schemes import ARGUMENTS, FORMATS, SCHEMES, stored_as
 from dropgate.fit.inventory import LAYER
 
 REWRITTEN = ("config.json", INDEX, MODELOPT_FILE)
@@ -76,14 +77,31 @@ class Layout:
         def size(scheme: str | None) -> int:
             return sum(t.size_bytes for module in modules for t in stored_as(scheme, self.weight_of(module)).values())
 
-        return Unit(tuple(modules), size(self.recipe.scheme), size("FP8_DYNAMIC"), size(None))
+        return Unit(tuple(modules), size(self.recipe.scheme), size(FALLBACK_SCHEME), size(None))
+
+
+def stored_as(scheme_name: str | None, weight: Tensor) -> dict[str, Tensor]:
+    """The tensors that stand for one matrix."""
+    rows, columns = weight.shape
+    if scheme_name is None:
+        return {"weight": weight}
+    scheme = SCHEMES[scheme_name]
+    if scheme.format is FP8:
+        scales = (math.ceil(rows / BLOCK), math.ceil(columns / BLOCK)) if scheme.width_step == BLOCK else (rows, 1)
+        return {"weight": Tensor("F8_E4M3", weight.shape), "weight_scale": Tensor(weight.dtype, scales)}
+    return {
+        "weight_packed": Tensor("U8", (rows, columns // 2)),
+        "weight_scale": Tensor("F8_E4M3", (rows, columns // GROUP)),
+        **dict.fromkeys(scheme.global_scales, Tensor("F32", (1,))),
+    }
 
 
 def planned(source: Checkpoint, recipe: Recipe, ignore: Sequence[str]) -> Checkpoint:
     layout = Layout(source, recipe, ignore).mixed()
     groups = {
-        f"group_{number}": {"targets": list(g.targets), "format": FORMATS[SCHEMES[g.scheme]], **ARGUMENTS[g.scheme]}
+        f"group_{number}": {"targets": list(g.targets), "format": scheme.format.compressed_as, **scheme.arguments}
         for number, g in enumerate(layout.recipe.groups)
+        for scheme in [SCHEMES[g.scheme]]
     }
     formats = {group["format"] for group in groups.values()}
     block = {"quant_method": "compressed-tensors", "quantization_status": "compressed", "config_groups": groups}

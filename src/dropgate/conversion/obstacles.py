@@ -5,14 +5,13 @@ from collections.abc import Iterator, Sequence
 
 from dropgate.checkpoint.config import ModelConfig
 from dropgate.checkpoint.metadata import Checkpoint
+from dropgate.config.schemes import NVFP4, SCHEMES
 from dropgate.conversion.layout import Layout
 from dropgate.conversion.matrices import FLOATS, Plain, units
 from dropgate.conversion.recipe import Recipe, is_ignored, module_of
-from dropgate.conversion.schemes import BLOCK, GROUP
 from dropgate.findings import Finding, block, some
 
 SPLIT_BY_INPUT = re.compile(r"(o_proj|down_proj|w2|dense)$")
-WIDTHS = {"NVFP4": GROUP, "NVFP4A16": GROUP, "FP8_BLOCK": BLOCK}
 LOADED_STACKED = ("llama4", "qwen3_vl_moe")
 """transformers reads these families' experts from stacks only."""
 
@@ -23,7 +22,7 @@ def is_convertible(source: Checkpoint, recipe: Recipe) -> bool:
     if not plain.declared.written:
         return True
     matrices = (tensor for tensor in plain.tensors.values() if len(tensor.shape) > 1)
-    return recipe.kind == "nvfp4" and bool(plain.scales) and all(tensor.dtype in FLOATS.values() for tensor in matrices)
+    return recipe.format is NVFP4 and bool(plain.scales) and all(tensor.dtype in FLOATS.values() for tensor in matrices)
 
 
 def obstacles(source: Checkpoint, recipe: Recipe, ignore: Sequence[str], cards: int) -> Iterator[Finding]:
@@ -35,7 +34,7 @@ def obstacles(source: Checkpoint, recipe: Recipe, ignore: Sequence[str], cards: 
 
 def check_widths(source: Checkpoint, recipe: Recipe, ignore: Sequence[str], cards: int) -> Iterator[Finding]:
     layout = Layout(source, recipe, ignore)
-    for scheme, step in WIDTHS.items():
+    for scheme, step in ((name, each.width_step) for name, each in SCHEMES.items() if each.width_step > 1):
         odd = [
             f"{module} ({matrix.shape[1]}{f' over {cards} cards' if split and cards > 1 else ''})"
             for module, matrix in layout.plain.matrices.items()

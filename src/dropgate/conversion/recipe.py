@@ -12,8 +12,8 @@ import yaml
 from dropgate import paths
 from dropgate.checkpoint.headers import Tensor
 from dropgate.config.files import read_yaml, suggest
+from dropgate.config.schemes import FALLBACK_SCHEME, NVFP4, SCHEMES, Format, scheme_name
 from dropgate.config.site import site_path
-from dropgate.conversion.schemes import SCHEMES, name_of
 from dropgate.errors import InputError
 from dropgate.fit.inventory import LAYER
 
@@ -52,14 +52,13 @@ class Recipe:
         return min((group.scheme for group in self.groups), key=list(SCHEMES).index)
 
     @property
-    def kind(self) -> str:
-        """`nvfp4` or `fp8`, as the memory plan knows them."""
-        return SCHEMES[self.scheme]
+    def format(self) -> Format:
+        return SCHEMES[self.scheme].format
 
     @property
     def calibrated(self) -> bool:
         weighs_inputs = "imatrix" in str(self.document)
-        return self.scheme == "NVFP4" or not self.only_rounds or weighs_inputs or self.extra_percent > 0
+        return SCHEMES[self.scheme].calibrates_inputs or not self.only_rounds or weighs_inputs or self.extra_percent > 0
 
     @property
     def only_quantises(self) -> bool:
@@ -105,7 +104,7 @@ class Recipe:
         document = self.with_ignore(list(as_they_are))
         if in_fp8:
             (settings,) = _quantising(document)
-            settings["scheme"] = {"FP8_DYNAMIC": list(in_fp8)} | ({} if all_of_it else {self.scheme: ["Linear"]})
+            settings["scheme"] = {FALLBACK_SCHEME: list(in_fp8)} | ({} if all_of_it else {self.scheme: ["Linear"]})
         return Recipe(self.name, document)
 
 
@@ -144,7 +143,7 @@ def load_recipe(name: str) -> Recipe:
     if unknown := [group.scheme for group in recipe.groups if group.scheme not in SCHEMES]:
         raise InputError(f"{path}: the scheme {unknown[0]} cannot be verified.", f"Use: {', '.join(SCHEMES)}.")
     named = all(isinstance(settings.get("scheme"), str) for settings in _quantising(document))
-    if extra and not (named and recipe.kind == "nvfp4" and [group.targets for group in recipe.groups] == [("Linear",)]):
+    if extra and not (named and recipe.format is NVFP4 and [g.targets for g in recipe.groups] == [("Linear",)]):
         raise InputError(f"{name}: a budget of bytes needs a recipe with one NVFP4 scheme, for the target Linear.")
     return recipe
 
@@ -173,7 +172,7 @@ def _schemes(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     scheme = settings.get("scheme") or {}
     presets = {scheme: settings.get("targets") or "Linear"} if isinstance(scheme, str) else scheme
     yield from ((name.upper(), targets) for name, targets in presets.items())
-    yield from ((name_of(group), group["targets"]) for group in (settings.get("config_groups") or {}).values())
+    yield from ((scheme_name(group), group["targets"]) for group in (settings.get("config_groups") or {}).values())
 
 
 def _patterns(written: str | Iterable[str] | None) -> tuple[str, ...]:

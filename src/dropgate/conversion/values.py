@@ -9,15 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dropgate.checkpoint.metadata import Checkpoint
+from dropgate.config.schemes import BLOCK, FP8, GROUP, NVFP4
 from dropgate.conversion.layout import Layout
 from dropgate.conversion.matrices import Matrix, Plain
-from dropgate.conversion.schemes import BLOCK, GROUP
 
 Values = NDArray[np.float32]
 Rows = NDArray[np.intp]
 ROWS, LAYERS = 64, 3
 """Of each kind of layer: the first, the middle and the last."""
-LIMITS = {"nvfp4": (0.15, 0.04), "fp8": (0.04, 0.015), "plain": (0.008, 0.008)}
+LIMITS = {NVFP4.name: (0.15, 0.04), FP8.name: (0.04, 0.015), "plain": (0.008, 0.008)}
 """The error's size, and the change of overall scale, as shares of the weights'. Rounding leaves an error of 0.095 in
 NVFP4 and 0.027 in FP8; a matrix read along the wrong axis, or from another expert, has 1.4."""
 CORRECTED = 3
@@ -82,13 +82,13 @@ def _unpacked(output: Checkpoint, module: str, rows: Rows) -> tuple[str, Values]
         packed = _read(output, f"{module}.weight_packed", (rows,)).astype(np.uint8)
         values = E2M1[np.stack([packed & 15, packed >> 4], axis=-1)].reshape(len(rows), -1)
         scales = _read(output, f"{module}.weight_scale", (rows,)) / _read(output, f"{module}.weight_global_scale")
-        return "nvfp4", values * scales.repeat(GROUP, axis=1)
+        return NVFP4.name, values * scales.repeat(GROUP, axis=1)
     values, weight = _read(output, f"{module}.weight", (rows,)), output.tensors[f"{module}.weight"]
     if weight.dtype != "F8_E4M3":
         return "plain", values
     scales = _read(output, f"{module}.weight_scale")
     block = None if len(scales) == weight.shape[0] else [BLOCK, BLOCK]
-    return "fp8", values * _spread(scales, block, *np.ix_(rows, np.arange(weight.shape[1])))
+    return FP8.name, values * _spread(scales, block, *np.ix_(rows, np.arange(weight.shape[1])))
 
 
 def _spread(scales: Values, block: list[int] | None, rows: Rows, columns: Rows) -> Values:

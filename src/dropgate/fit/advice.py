@@ -6,6 +6,7 @@ from itertools import product
 
 from pydantic import Field
 
+from dropgate.config.schemes import FP8, NVFP4
 from dropgate.fit.plan import Plan, make_plan
 from dropgate.fit.setup import Setup
 from dropgate.fit.weights import unmeasured
@@ -79,7 +80,7 @@ def spread(setup: Setup, cards: int) -> Setup:
 def smaller_precisions(setup: Setup) -> tuple[str, ...]:
     if setup.model.stored or setup.convert:
         return ()
-    return ("nvfp4",) if setup.precision else ("fp8", "nvfp4")
+    return (NVFP4.name,) if setup.precision else (FP8.name, NVFP4.name)
 
 
 def layout_flags(setup: Setup) -> str:
@@ -99,7 +100,7 @@ def _variants(setup: Setup) -> Iterator[tuple[list[str], Setup]]:
             steps.append(layout_flags(changed))
         if precision:
             changed = replace(unmeasured(changed), convert=precision)
-            steps.append("--quantization fp8" if precision == "fp8" else "NVFP4 weights")
+            steps.append("--quantization fp8" if precision == FP8.name else "NVFP4 weights")
         if fp8_cache:
             changed = unmeasured(changed).with_flags(kv_cache_dtype="fp8")
             steps.append("--kv-cache-dtype fp8")

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from dropgate.config.schemes import FP8, GROUP, NVFP4
 from dropgate.findings import Finding, block, note, warn
 from dropgate.fit.layers import Attention, Experts, LatentAttention, Mlp, Recurrent
-from dropgate.fit.precision import LEAST_CAPABILITY
 from dropgate.fit.releases import SOURCE_READ_TO
 from dropgate.fit.setup import UNMODELLED_FLAGS, Setup
 
@@ -27,7 +27,7 @@ def _split(setup: Setup) -> Iterator[Finding]:
     uneven += [f"An MLP of width {width}" for width in widths if width % cards]
     scale_block = model.config.quantization.get("weight_block_size")
     tile = scale_block[0] if isinstance(scale_block, list) and scale_block else None
-    tile = 16 if setup.precision and setup.precision.kind == "nvfp4" else tile
+    tile = GROUP if setup.weight_format is NVFP4 else tile
     if uneven:
         yield block("impossible-layout", f"{uneven[0]} cannot be split over {cards} cards.", fix)
     elif cards > 1 and isinstance(tile, int) and (cut := [w for w in widths if w % tile == 0 and w // cards % tile]):
@@ -46,7 +46,7 @@ def _length(setup: Setup) -> Iterator[Finding]:
 
 def _format(setup: Setup) -> Iterator[Finding]:
     stored, asked, card = setup.model.stored, setup.flags.text("--quantization"), setup.card
-    wanted = setup.convert or (asked if asked == "fp8" else None)
+    wanted = setup.convert or (asked if asked == FP8.name else None)
     if stored and wanted and stored.kind != wanted:
         yield block("impossible-format", f"The checkpoint is already {stored.name}, so it cannot become {wanted}.")
     elif (
@@ -58,12 +58,13 @@ def _format(setup: Setup) -> Iterator[Finding]:
         yield block("impossible-format", f"--quantization {asked} needs a checkpoint in that format, and this is not.")
     if card.is_cpu:
         return
-    if setup.precision and card.compute_capability < (least := LEAST_CAPABILITY.get(setup.precision.kind, 0)):
-        message = f"{setup.precision.name} needs compute capability {least}; {setup.gpu} has {card.compute_capability}."
-        yield block("impossible-format", message)
-    elif setup.precision and not {"fp8": card.native_fp8, "nvfp4": card.native_fp4}.get(setup.precision.kind, True):
-        yield note("weights-only", f"{setup.gpu} has no {setup.precision.kind} arithmetic; it runs the weights only.")
-    if setup.flags.text("--kv-cache-dtype") == "nvfp4" and not card.native_fp4:
+    if setup.precision and (weights := setup.precision.format):
+        if card.compute_capability < (least := weights.least_capability):
+            needs = f"{setup.precision.name} needs compute capability {least}"
+            yield block("impossible-format", f"{needs}; {setup.gpu} has {card.compute_capability}.")
+        elif card.compute_capability < weights.native_capability:
+            yield note("weights-only", f"{setup.gpu} has no {weights.name} arithmetic; it runs the weights only.")
+    if setup.flags.text("--kv-cache-dtype") == NVFP4.name and not card.native_fp4:
         yield block("impossible-format", f"An NVFP4 KV cache needs a Blackwell card, and {setup.gpu} is not one.")
     if setup.flags.text("--dtype") == "bfloat16" and card.compute_capability < 8:
         yield block("impossible-format", f"{setup.gpu} has no bfloat16.", "Use --dtype float16.")

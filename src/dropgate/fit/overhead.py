@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from dropgate.config.schemes import MXFP4
 from dropgate.fit.layers import Experts, LatentAttention
 from dropgate.fit.setup import Setup
 from dropgate.runtime.values import GIB
@@ -57,7 +58,7 @@ def _forward(setup: Setup) -> float:
 
 def _expert_workspace(setup: Setup) -> float:
     for experts in setup.architecture.parts(Experts)[:1]:
-        if setup.precision and setup.precision.kind == "mxfp4" and 9 <= setup.card.compute_capability < 12:
+        if setup.weight_format is MXFP4 and 9 <= setup.card.compute_capability < 12:
             return 0  # Those kernels route and multiply in one call.
         hidden = experts.latent or setup.architecture.hidden
         width = experts.width / (1 if "--enable-expert-parallel" in setup.flags else setup.tensor_parallel)

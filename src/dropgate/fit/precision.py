@@ -1,4 +1,4 @@
-"""Quantisation: which matrices it touches, how many bits they keep, and which cards can run it."""
+"""Quantisation: which matrices it touches, and how many bits they keep."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -7,11 +7,9 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from dropgate.checkpoint.config import Json
+from dropgate.config.schemes import FORMATS, FP8, INT, MX_GROUP, MXFP4, NVFP4, Format
 
 NEVER_QUANTISED = re.compile(r"embed|wte|wpe|norm|conv1d|router|\.gate$|expert_gate$|vision|visual|audio|projector")
-NVFP4_BITS, MXFP4_BITS = 4.5, 4.25
-LEAST_CAPABILITY = {"fp8": 7.5, "nvfp4": 7.5, "mxfp4": 8.0, "int": 7.5, "mxfp8": 8.0}
-"""vLLM runs these as weights only, through Marlin, on cards that lack the arithmetic."""
 
 
 @dataclass(frozen=True)
@@ -23,11 +21,14 @@ class Precision:
     fp8_cache: bool = False
     modelled: bool = True
 
+    @property
+    def format(self) -> Format | None:
+        return FORMATS.get(self.kind)
+
 
 def on_load(name: str, ignored: Iterable[str] = ()) -> Precision:
     """`--quantization fp8`, or a conversion that is yet to be made."""
-    bits = {"fp8": 8.0, "nvfp4": NVFP4_BITS}[name]
-    return Precision(name, name, _unless(bits, ["lm_head", *ignored]))
+    return Precision(name, name, _unless(FORMATS[name].bits, ["lm_head", *ignored]))
 
 
 def stored(block: Json) -> Precision | None:
@@ -45,19 +46,17 @@ def _stored(block: Json) -> Precision:
     if not block.get("lm_head"):
         ignored.append("lm_head")
     algorithm = str(block.get("quant_algo", method)).lower()
-    if method == "mxfp4":
-        return Precision("mxfp4", "mxfp4", lambda name: MXFP4_BITS if ".experts." in name else None)
-    if "nvfp4" in algorithm:
-        return Precision("nvfp4", "nvfp4", _unless(NVFP4_BITS, ignored), cache)
-    if "fp8" in algorithm:
-        return Precision("fp8", "fp8", _unless(8.0, ignored), cache)
+    if method == MXFP4.name:
+        return Precision(method, method, lambda name: MXFP4.bits if ".experts." in name else None)
+    if named := next((each for each in (NVFP4, FP8) if each.name in algorithm), None):
+        return Precision(named.name, named.name, _unless(named.bits, ignored), cache)
     if method in ("awq", "gptq", "auto-round"):
         bits, group = (
             int(block.get("bits") or block["w_bit"]),
             block.get("group_size") or block.get("q_group_size") or -1,
         )
         zero_point = bits if method == "awq" or not block.get("sym", True) else 0
-        return Precision(f"{method} {bits}-bit", "int", _unless(bits + max((16 + zero_point) / group, 0), ignored))
+        return Precision(f"{method} {bits}-bit", INT.name, _unless(bits + max((16 + zero_point) / group, 0), ignored))
     return Precision(method or "unknown", "unknown", lambda _: None, modelled=False)
 
 
@@ -70,27 +69,27 @@ def _by_groups(groups: list[Any], ignored: list[str], cache: bool) -> Precision:
 
     def kind(weights: Json) -> str:
         if weights.get("type") != "float":
-            return "int"
+            return INT.name
         return (
-            "mx" if weights.get("group_size") == 32 else "nv" if weights["num_bits"] == 4 else ""
+            "mx" if weights.get("group_size") == MX_GROUP else "nv" if weights["num_bits"] == 4 else ""
         ) + f"fp{weights['num_bits']}"
 
     def bits(name: str) -> float | None:
         weights = None if is_ignored(name) else next((weights for weights, targets in schemes if targets(name)), None)
         if weights is None:
             return None
-        scale = 16 + (0 if weights.get("symmetric", True) else weights["num_bits"]) if kind(weights) == "int" else 8
+        scale = 16 + (0 if weights.get("symmetric", True) else weights["num_bits"]) if kind(weights) == INT.name else 8
         return float(
             weights["num_bits"] + (scale / weights["group_size"] if (weights.get("group_size") or 0) > 0 else 0)
         )
 
     if not schemes:
-        return Precision("fp8 cache only", "fp8", lambda _: None, cache)
-    names = dict.fromkeys(f"int{w['num_bits']}" if kind(w) == "int" else kind(w) for w, _ in schemes)
+        return Precision("fp8 cache only", FP8.name, lambda _: None, cache)
+    names = dict.fromkeys(f"int{w['num_bits']}" if kind(w) == INT.name else kind(w) for w, _ in schemes)
     return Precision("+".join(names), kind(min(schemes, key=lambda scheme: scheme[0]["num_bits"])[0]), bits, cache)
 
 
-def _unless(bits: float, ignored: Iterable[str]) -> Callable[[str], float | None]:
+def _unless(bits: float | None, ignored: Iterable[str]) -> Callable[[str], float | None]:
     is_ignored = _matcher(ignored)
     return lambda name: None if is_ignored(name) else bits
 

@@ -9,6 +9,7 @@ from dropgate.checkpoint.headers import Tensor
 from dropgate.checkpoint.metadata import Checkpoint
 from dropgate.config.catalogue import Card
 from dropgate.config.flags import COUNTS, PLACEMENT, Flags
+from dropgate.config.schemes import NVFP4, TARGET_FORMATS, Format
 from dropgate.errors import InputError
 from dropgate.fit import precision
 from dropgate.fit.architecture import Architecture, describe
@@ -152,8 +153,8 @@ class Setup:
             return 1 if self.model.stored and self.model.stored.fp8_cache else self.width
         if dtype.startswith(("fp8", "int8")):
             return 1
-        if dtype == "nvfp4":
-            return precision.NVFP4_BITS / 8
+        if dtype == NVFP4.name and NVFP4.bits:
+            return NVFP4.bits / 8
         if dtype in WIDTHS or "quant_" in dtype:  # The rarer packed types count as unpacked, which is safe.
             return WIDTHS.get(dtype, self.width)
         raise InputError(f"--kv-cache-dtype {dtype} is not known.", "Use auto, fp8, fp8_e4m3, fp8_e5m2 or nvfp4.")
@@ -162,8 +163,12 @@ class Setup:
     def precision(self) -> Precision | None:
         asked = self.convert or self.flags.text("--quantization")
         return self.model.stored or (
-            precision.on_load(asked, self.model.unconverted) if asked in ("fp8", "nvfp4") else None
+            precision.on_load(asked, self.model.unconverted) if asked in TARGET_FORMATS else None
         )
+
+    @property
+    def weight_format(self) -> Format | None:
+        return self.precision.format if self.precision else None
 
     @property
     def _large(self) -> bool:

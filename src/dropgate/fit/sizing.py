@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from dropgate.config.catalogue import Card
+from dropgate.config.schemes import FP8
 from dropgate.fit.advice import MORE_CARDS, layout_flags, smaller_precisions, spread
 from dropgate.fit.plan import Plan, make_plan
 from dropgate.fit.setup import Setup
@@ -48,7 +49,7 @@ def options(
 def _option(setup: Setup, plan: Plan, price: float | None) -> Option:
     card, count = setup.card, setup.cards
     link = "NVLink" if setup.linked and setup.tensor_parallel > 1 else "PCIe only"
-    flags = [layout_flags(setup), "--quantization fp8" if plan.precision == "fp8" and not setup.model.stored else ""]
+    flags = [layout_flags(setup), "--quantization fp8" if plan.precision == FP8.name and not setup.model.stored else ""]
     flags.append(f"--max-num-seqs {setup.sequences}" if "--max-num-seqs" in setup.flags else "")
     return Option(
         gpu=setup.gpu,

@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from dropgate.config.schemes import MXFP4, NVFP4
 from dropgate.fit.inventory import Lot
 from dropgate.fit.layers import Attention, Experts, LatentAttention
 from dropgate.fit.setup import Setup
@@ -49,7 +50,7 @@ def _estimated_bytes(setup: Setup, stage: range) -> float:
 
 
 def _size(setup: Setup, lot: Lot) -> float:
-    if setup.card.is_cpu and setup.precision and setup.precision.kind == "nvfp4":  # The CPU kernel unpacks them.
+    if setup.card.is_cpu and setup.weight_format is NVFP4:  # The CPU kernel unpacks them.
         unpacked = 2 * setup.width if lot.module.endswith("weight_packed") else 1
         return lot.fixed_bytes * unpacked + lot.elements * setup.width
     # Headers already show a stored quantisation.
@@ -77,7 +78,7 @@ def _share(setup: Setup, lot: Lot) -> float:
 def _expert_padding(setup: Setup) -> float:
     """MXFP4 kernels round a card's expert width up to 128 and the hidden size to 256; Triton's, the width to 64."""
     experts = setup.architecture.parts(Experts)
-    if not (experts and setup.precision and setup.precision.kind == "mxfp4"):
+    if not (experts and setup.weight_format is MXFP4):
         return 1
     width = experts[0].width / (1 if "--enable-expert-parallel" in setup.flags else setup.tensor_parallel)
     hidden = setup.architecture.hidden

@@ -11,6 +11,7 @@ from dropgate.checkpoint.companions import Companions, at_folders
 from dropgate.checkpoint.config import ModelConfig
 from dropgate.checkpoint.metadata import Checkpoint
 from dropgate.config.flags import Flags
+from dropgate.config.schemes import NVFP4
 from dropgate.engine.candidate import Candidate
 from dropgate.engine.client.api import SERVED_NAME, Endpoint, has_crashed, is_healthy
 from dropgate.engine.diagnosis.log import BootFigures, boot_figures
@@ -42,7 +43,7 @@ class Launch:
 
     @property
     def is_nvfp4(self) -> bool:
-        return "nvfp4" in (self.plan.precision if self.plan else json.dumps(self.checkpoint.config).lower())
+        return NVFP4.name in (self.plan.precision if self.plan else json.dumps(self.checkpoint.config).lower())
 
 
 def arguments(launch: Launch, port: int, template_file: Path) -> list[str]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from dropgate.config.flags import Flags
+from dropgate.config.schemes import NVFP4
 from dropgate.conversion.obstacles import is_convertible, obstacles
 from dropgate.conversion.recipe import Recipe
 from dropgate.engine.arithmetic import flags_to_match
@@ -105,7 +106,7 @@ def _recipes(inspection: Inspection, settings: Settings) -> list[Recipe | None]:
     recipe, stored = settings.recipe, inspection.model.stored if inspection.model else None
     if recipe and is_convertible(inspection.checkpoint, recipe):
         return [None, recipe] if settings.quantize == "auto" else [recipe]
-    already_so = recipe and stored and stored.kind == recipe.kind and settings.quantize == settings.slot.quantize
+    already_so = recipe and stored and stored.format is recipe.format and settings.quantize == settings.slot.quantize
     if recipe is None or settings.quantize == "auto" or already_so:
         return [None]
     raise InputError(
@@ -133,11 +134,13 @@ def _on_bench_and_production(
         [settings.machine] if settings.production is settings.machine else [settings.machine, settings.production]
     )
     flags = _matching(model, settings, recipe) | flags
-    return [place(model, flags, machine, settings, recipe.kind if recipe else None, question) for machine in machines]
+    return [
+        place(model, flags, machine, settings, recipe.format.name if recipe else None, question) for machine in machines
+    ]
 
 
 def _matching(model: Model, settings: Settings, recipe: Recipe | None) -> Flags:
-    if (precision := recipe or model.stored) is None or precision.kind != "nvfp4":
+    if (precision := recipe or model.stored) is None or precision.format is not NVFP4:
         return Flags()
     return flags_to_match(settings.machine, settings.production, experts=bool(model.architecture.parts(Experts)))
 

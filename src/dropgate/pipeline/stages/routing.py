@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from dropgate.config.queues import card_queue
+from dropgate.config.schemes import NVFP4, SCHEMES
 from dropgate.engine.arithmetic import expected_path
 from dropgate.engine.server.lease import DEFAULT_SHARE
 from dropgate.errors import ElsewhereError, TransientError
@@ -88,9 +89,10 @@ def _rank(inspection: Inspection, settings: Settings, machine: Machine) -> tuple
     if any(finding.ends_run for finding in apply_waivers(staged.findings, settings.slot.waive)):
         return None
     recipe, flags = staged.value.recipe, staged.value.flags
-    if any("nvfp4" in plan.precision for plan in staged.value.plans):
-        names = ["input_global_scale"] if recipe and recipe.scheme == "NVFP4" else inspection.checkpoint.tensors
+    if any(NVFP4.name in plan.precision for plan in staged.value.plans):
+        scheme = SCHEMES[recipe.scheme] if recipe else None
+        names = scheme.global_scales if scheme and scheme.calibrates_inputs else inspection.checkpoint.tensors
         path, wanted = (expected_path(each, flags, names) for each in (machine, production))
         if path not in (wanted, *settings.slot.policy.accept_paths):
             return None
-    return machine.role == "production", bool(recipe and recipe.kind == "nvfp4" and not machine.card.native_fp4)
+    return machine.role == "production", bool(recipe and recipe.format is NVFP4 and not machine.card.native_fp4)
