@@ -16,7 +16,7 @@ from dropgate.registry.connection import EXPERIMENT, SANDBOX, Connection, reachi
 from dropgate.runtime.values import Frozen
 
 LATEST = "latest"
-STATE_TAG, STANDING_TAG, DECISION_TAG, PULSE_TAG = "state", "standing", "decision", "pulse"
+STANDING_TAG, DECISION_TAG, PULSE_TAG = "standing", "decision", "pulse"
 PAGE = 200
 
 
