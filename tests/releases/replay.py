@@ -59,9 +59,11 @@ def fields(value, at=""):
 
 
 def as_far_as(old, new):
-    """`new` without the fields that have been added since `old`."""
+    """`new` without the fields that have been added since `old`, and with `old`'s last digits in its floats."""
     if isinstance(old, dict) and isinstance(new, dict):
         return {name: as_far_as(old[name], new[name]) for name in old if name in new}
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         return list(map(as_far_as, old, new))
+    if isinstance(old, float) and isinstance(new, float) and abs(old - new) <= 1e-9:
+        return old
     return new
