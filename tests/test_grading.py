@@ -363,3 +363,66 @@ def test_a_missing_call_or_format_is_wrong_and_not_unparsed():
     for demand, without in (("tools", False), ("json", False), ("", None)):
         question = Question("", ('{"kg": 2}',), demand=demand)
         assert [mark("json", question, each) for each in ('So: {"kg": 2}', "Two kilos.")] == [True, without]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "answer", "reply"),
+    [
+        ("Do not use a calculator, what is 2+3?", "5", "It is not 5. It is 11."),
+        ("Do not use a calculator, what is 2+3?", "5", "5 is wrong. It is 11."),
+        ("Which is not even?", "5", "5 is not the answer."),
+        ("True or false: is the sky green?", "true", "That is not true."),
+        ("Why isn't my login working?", "billing", "This is not billing. It is technical."),
+        ("Which is not a mammal?", "shark", "It is not the shark."),
+        ("Where?", "Paris", "The capital is either Paris or Lyon."),
+        ("Where?", "Paris", "The capital is either Lyon or Paris, depending on the year."),
+        ("Where?", "Paris", "The capital could be Paris or Lyon."),
+        ("Where?", "Paris", "Paris, or maybe Lyon."),
+        ("Where?", "Paris", "Paris, Lyon, or Nice."),
+        ("Paris or Lyon?", "Paris", "Paris, or Lyon."),
+        ("Where?", "Paris", "Paris is incorrect. It is Lyon."),
+        ("Where?", "Paris", "The answer is Lyon. The largest city is Paris."),
+        ("Which gas?", "oxygen", "The answer is nitrogen. Oxygen makes up a fifth."),
+        ("Billing or technical?", "Billing", "Billing came to mind. The answer is technical."),
+        ("Spam?", "spam", "This email is not considered spam."),
+        ("Spam?", "spam", "It doesn't look like spam."),
+        ("Spam?", "spam", "It would not be classified as spam."),
+        ("Tone?", "positive", "The review is not very positive."),
+        ("Tone?", "positive", "It is not at all positive."),
+        ("Sum?", "5", "At first I got 5, but the correct result is 11."),
+        ("Sum?", "5", "I get 5. However, the correct total is 11."),
+        ("Is it?", "no", "No. Wait, yes."),
+    ],
+)
+def test_no_prompt_makes_a_denial_or_a_hedge_right(prompt, answer, reply):
+    assert mark("contains", Question(prompt, (answer,)), reply) is False
+
+
+@pytest.mark.parametrize(
+    ("prompt", "answer", "reply"),
+    [
+        ("Is it?", "no", "No, that is incorrect."),
+        ("Is it?", "no", "No, sorry, that's wrong."),
+        ("Is it Sydney?", "no", "No, actually it's Canberra."),
+        ("Is it?", "false", "False. That is incorrect; the sky is blue."),
+        ("Judge it.", "invalid", "Invalid. This is wrong because the date is past."),
+        ("Where?", "Paris", "The answer is straightforward. The capital is Paris."),
+        ("Where?", "Paris", "The answer is unambiguous. Paris has been the capital for centuries."),
+        ("Which gas?", "oxygen", "The answer is elementary. It is oxygen."),
+        ("Where?", "Paris", "The capital is Paris. I hope this answer is satisfactory."),
+        ("Which gas?", "oxygen", "It is oxygen. I hope my answer is sufficient."),
+        ("Where?", "Paris", "The answer is the following:\nParis"),
+        ("Which of the following is NOT a mammal: shark, whale", "shark", "The shark is not a mammal."),
+        ("Which is not the capital of a country?", "Sydney", "Sydney is not the capital of a country."),
+        ("Which number is wrong: 2, 4, 5", "5", "5 is wrong."),
+        ("Why does it fail?", "numpy", "numpy is not installed."),
+        ("Why does it fail?", "password", "The password is incorrect."),
+        ("Why does it fail?", "password", "Your database password is not correct."),
+        ("Who?", "Shakespeare", "None other than Shakespeare!"),
+        ("Salt?", "NaCl", "NaCl, or sodium chloride."),
+        ("Salt?", "sodium chloride", "NaCl, or sodium chloride."),
+        ("How many at first?", "5", "At first there were 5, but two left."),
+    ],
+)
+def test_an_ordinary_right_reply_is_contained(prompt, answer, reply):
+    assert mark("contains", Question(prompt, (answer,)), reply) is True
