@@ -27,7 +27,7 @@ STALL_S = 300.0
 """An engine that has requests and processes no token for this long has hung."""
 SILENCE_S = 30.0
 RESOURCE_ERRNOS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
-UNREADABLE = (aiohttp.ClientError, json.JSONDecodeError, msgspec.DecodeError)
+UNREADABLE = (aiohttp.ClientError, json.JSONDecodeError, msgspec.DecodeError, RecursionError)
 T = TypeVar("T")
 
 

@@ -39,7 +39,10 @@ class Completion(Frozen):
 
 def read_answer(body: bytes, who: str) -> Any:
     """A gateway that has sent its headers can report an error only in the body."""
-    answer = json.loads(body)
+    try:
+        answer = json.loads(body)
+    except (RecursionError, UnicodeDecodeError):
+        answer = None
     if not isinstance(answer, dict):
         raise RequestRefusedError(f"{who} does not answer in OpenAI's form: {body[:200]!r}", BAD_GATEWAY)
     for part in (answer, *(answer.get("choices") or ())):
@@ -70,10 +73,10 @@ def read_completion(body: bytes, who: str) -> Completion:
         ids=choice.get("token_ids") or (),
         model=str(answer.get("model") or ""),
     )
-    # A model that stops at once has still ended its reply, and one that thinks in secret has spent tokens.
-    wrote = completion.text or completion.reasoning or completion.tool_calls or tokens
-    ended = choice.get("finish_reason") and (tokens is None or (content == "" and completion.finish_reason == "stop"))
-    if not (wrote or ended):
+    # A model that stops at once, or thinks in secret, has spent tokens. A server that does not count them must at
+    # least give an empty text and say that the model ended it.
+    wrote = completion.text or completion.reasoning or completion.tool_calls or completion.ids or tokens
+    if not (wrote or (tokens is None and content == "" and choice.get("finish_reason") == "stop")):
         raise RequestRefusedError(f"{who} answered HTTP 200, but generated nothing.", BAD_GATEWAY)
     return completion
 
@@ -87,7 +90,7 @@ def check_finished(reason: object, who: str) -> None:
 
 def refusal(status: int, headers: Mapping[str, str], body: bytes, who: str) -> RequestRefusedError:
     said = body.decode(errors="replace")[:400]
-    with suppress(ValueError, KeyError, TypeError):
+    with suppress(ValueError, KeyError, TypeError, RecursionError):
         said = _words_of(json.loads(body)["error"])
     return RequestRefusedError(f"{who} answered HTTP {status}: {said}", status, _retry_after_s(headers))
 
