@@ -20,7 +20,9 @@ MAX_DATA_BYTES = 1024 * MIB
 DELIMITERS = ",;\t|"
 HEADER_WITHIN_ROWS = 20
 SWALLOWED_LINES = 5
-"""In a file of one column, a lone cell of so many lines is more likely a stray quote."""
+"""Fewer lines than this may look like rows by chance."""
+MANY_LINES = 20
+"""Of so many, half need look like rows."""
 FORMS = "Write one object a line, or one array of objects."
 STRING = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\})(\s+(?=['"{]))?""")
 TWICE = object()
@@ -32,6 +34,14 @@ class Row(NamedTuple):
     """Such as `line 3`."""
     cells: dict[str, Any]
     """By their names in lower case."""
+
+
+class Record(NamedTuple):
+    """A row of CSV as it was written."""
+
+    line: int
+    cells: list[str]
+    text: str
 
 
 @dataclass(frozen=True)
@@ -118,7 +128,8 @@ def json_rows(path: Path, lines: Iterable[str], **options: Any) -> Iterator[Row]
 
 def _by_name(names: Iterable[str], cells: Iterable[Any]) -> dict[str, Any]:
     found: dict[str, Any] = {}
-    for name, cell in zip((name.strip().casefold() for name in names), cells, strict=False):
+    for spelt, cell in zip(names, cells, strict=False):
+        name = spelt.strip().casefold()
         if found.get(name) in (None, ""):
             found[name] = cell
         elif cell not in (None, "", found[name]):
@@ -145,57 +156,81 @@ def _from_csv(path: Path, text: str, wanted: Sequence[Sequence[str]]) -> Table:
     columns = list(_by_name(names, names))
     if not merit((above, delimiter))[0]:
         return Table(path, (), columns, delimiter)
-    rows = list(_rows(path, "\n".join(lines[above + 1 :]), delimiter, names, above + 1))
-    # In prose a space follows a comma, and in most files none follows a delimiter.
-    between = re.escape(delimiter) + "(?! )" * (delimiter != "\t" and f"{delimiter} " not in lines[above])
-    for row, swallowed in _swallowing(rows, between, len(names)):
+    records = list(_records(path, "\n".join(lines[above + 1 :]), delimiter, names, above + 1))
+    for record, count in _swallowing(records, delimiter, lines[above], len(names)):
         raise InputError(
-            f"{path}, {row.place}: a quote opens here, and takes in {len(swallowed):,} lines that look like rows.",
-            'Put that cell in quotes and double the quotes within it (""). If it is one cell, save the file as JSONL.',
+            f"{path}, line {record.line}: a quote opens here, and takes in {count:,} lines that look like rows.",
+            'If they are rows, remove that quote and the one that closes it, or write them as in "a 5"" nail". '
+            "If they are one cell, save the file as JSONL.",
         )
-    return Table(path, [row for row, _ in rows], columns, delimiter)
+    blanks = [""] * len(names)
+    rows = [Row(f"line {each.line}", _by_name(names, each.cells + blanks)) for each in records]
+    return Table(path, rows, columns, delimiter)
 
 
-def _rows(path: Path, body: str, delimiter: str, header: list[str], above: int) -> Iterator[tuple[Row, list[str]]]:
-    """Each with its lines."""
-    start, record = above + 1, []
-
-    def lines() -> Iterator[str]:
-        for line in io.StringIO(body):
-            record.append(line.rstrip("\n"))
-            yield line
-
+def _records(path: Path, body: str, delimiter: str, header: list[str], above: int) -> Iterator[Record]:
+    lines, start = io.StringIO(body).readlines(), 0
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
-        for row in csv.reader(lines(), delimiter=delimiter, skipinitialspace=True, strict=True):
-            if any(cell.strip() for cell in row[len(header) :]):
-                message = f"{path}, line {start}: {len(row)} cells, and the header has {len(header)}."
+        for cells in reader:
+            if "".join(cells[len(header) :]).strip():
+                message = f"{path}, line {above + start + 1}: {len(cells)} cells, and the header has {len(header)}."
                 raise InputError(message, f"Put quotes around text that holds {delimiter!r}.")
-            if any(cell.strip() for cell in row) and row != header:
-                yield Row(f"line {start}", _by_name(header, row + [""] * len(header))), [*record]
-            start += len(record)
-            record.clear()
+            if "".join(cells).strip() and cells != header:
+                yield Record(above + start + 1, cells, "".join(lines[start : reader.line_num]).rstrip("\n"))
+            start = reader.line_num
     except csv.Error as error:
-        raise InputError(f"{path}, line {start}: {error}.", "Check the quotes of that row.") from None
+        raise InputError(f"{path}, line {above + start + 1}: {error}.", "Check the quotes of that row.") from None
 
 
-def _swallowing(rows: Sequence[tuple[Row, list[str]]], between: str, width: int) -> Iterator[tuple[Row, list[str]]]:
-    """Two stray quotes make valid CSV, with one cell of all that stands between them. Its lines give it away: each
-    would be a row without the quotes. `between` is a pattern for the delimiter."""
+def _swallowing(records: Sequence[Record], delimiter: str, header: str, width: int) -> Iterator[tuple[Record, int]]:
+    """Two stray quotes make valid CSV, with one cell of all that stands between them. Its lines give it away: without
+    the quotes, each would be a row like the file's others. Each such record comes with the number of its lines."""
+    if not (spanning := [each for each in records if "\n" in each.text]):
+        return
+    single = [each for each in records if "\n" not in each.text]
+    # In prose a space follows a comma, and in most files none follows a delimiter.
+    outside = (re.sub(r'"[^"]*"', "x", text) for text in (header, *(each.text for each in records)))
+    spaced = delimiter == "\t" or any(f"{delimiter} " in text for text in outside)
+    between = re.compile(re.escape(delimiter) + "(?! )" * (not spaced))
+    fewest = min(width, *(len(each.cells) for each in records))
+    shapes = {_shape(each.cells[-1]) for each in single}
+    for record in spanning:
+        for index, cell in enumerate(record.cells):
+            if len(rows := _as_rows(record.cells[:index], cell, record.cells[index + 1 :], between)) < 2:
+                continue
+            least = fewest if len(rows) < SWALLOWED_LINES else 2
+            alike = [least <= len(row) <= max(width, len(record.cells)) and _could_be_cells(row) for row in rows]
+            if width == 1:
+                stray = len(spanning) == 1 and len(rows) >= SWALLOWED_LINES
+            elif len(rows) >= MANY_LINES:
+                stray = alike[0] and sum(alike) > len(rows) / 2
+            elif len(rows) == 2:  # In the first column, the second line is a row whatever the cell holds.
+                stray = all(alike) and (index > 0 or _shape(rows[0][-1]) in shapes)
+            else:
+                asks = [row[0].endswith("?") for row in rows]
+                ends_in_its_question = index == 0 and asks[-1] and sum(asks) == 1
+                stray = alike[0] and alike[-1] and sum(alike) > 0.8 * len(rows) and not ends_in_its_question
+            if stray:
+                yield record, len(rows)
 
-    def shape(line: str) -> str:
-        """Of its last cell."""
-        return re.sub(r"\d+", "9", re.sub(r"[^\W\d]+( [^\W\d]+)*", "a", re.split(between, line)[-1].strip(' "')))
 
-    spanning = [(row, [line for line in lines if line.strip()]) for row, lines in rows if len(lines) > 1]
-    shapes = {shape(lines[0]) for _, lines in rows if len(lines) == 1} if spanning else set()
-    for row, lines in spanning:
-        split = [re.split(between, line) for line in lines]
-        alike = [len(cells) == width and sum(bool(cell.strip(' "')) for cell in cells) > 1 for cells in split]
-        if width == 1:
-            stray = len(spanning) == 1 and len(lines) >= SWALLOWED_LINES
-        elif len(lines) <= 2:  # So few may look like rows by chance.
-            stray = len(lines) == 2 and all(alike) and shapes >= {*map(shape, lines)}
-        else:
-            stray = alike[0] and alike[-1] and sum(alike) > len(alike) / 2
-        if stray:
-            yield row, lines
+def _as_rows(before: list[str], cell: str, after: list[str], between: re.Pattern[str]) -> list[list[str]]:
+    """What a record would be without the quotes around that cell."""
+    if "\n" not in cell:
+        return []
+    if cell.count("\n") + 1 < SWALLOWED_LINES:
+        cell = re.sub(r"(?<!\w)[1-9]\d{0,2}(?:,\d{3})+(?!\d)", "9", cell)
+    first, *middle, last = cell.split("\n")
+    rows = [between.split(line) for line in middle if line.strip()]
+    return [before + between.split(first), *rows, between.split(last) + after]
+
+
+def _could_be_cells(cells: Sequence[str]) -> bool:
+    """A comma within brackets is code's."""
+    opened = (sum(map(cell.count, "([{")) > sum(map(cell.count, ")]}")) for cell in cells[:-1])
+    return sum(bool(cell.strip()) for cell in cells) > 1 and not any(opened)
+
+
+def _shape(cell: str) -> str:
+    return re.sub(r"\d+", "9", re.sub(r"[^\W\d]+( [^\W\d]+)*", "a", cell.strip()))
