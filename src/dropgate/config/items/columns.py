@@ -15,7 +15,7 @@ SYSTEM_NAMES = ("system", "system_prompt", "system prompt")
 CHOICES_NAMES = ("choices", "options")
 ANSWER_NAMES = ("answer", "target", "expected", "answers")
 SLICE_NAMES = ("slice", "language", "customer")
-ONE_OPTION = re.compile(r"(?:(option|choice)[_ ]?)?([a-j])")
+ONE_OPTION = re.compile(r"(?:option|choice)[_ -]?([a-j]|\d\d?)|([a-j])")
 
 
 @dataclass(frozen=True)
@@ -111,10 +111,30 @@ def _without_repeats(table: Table, names: list[str]) -> list[str]:
     return names
 
 
+def label_of(name: str) -> str:
+    """Of a column that holds one option. Empty for any other."""
+    match = ONE_OPTION.fullmatch(name)
+    return (match[1] or match[2]).upper() if match else ""
+
+
 def _one_for_each(table: Table, names: Sequence[str], answers: Sequence[str]) -> list[str]:
-    """`option_a`, `option_b` and so on; or `a`, `b` and so on, where the answers are those letters."""
-    found = {match[2]: match for name in sorted(names) if (match := ONE_OPTION.fullmatch(name))}
-    given = {str(table.cell(row, name)).strip().lower() for row in table.rows for name in answers} if found else set()
-    in_order = len(found) > 1 and "abcdefghij".startswith("".join(sorted(found)))
-    meant = all(match[1] for match in found.values()) or (given and given <= found.keys())
-    return [found[letter][0] for letter in sorted(found)] if in_order and meant else []
+    """`option_a`, `choice 1` and so on; or `a`, `b` and so on, where most answers name one of them."""
+    options = [name for name in names if label_of(name)]
+    options = [name for name in options if len(name) > 1] or options
+    options.sort(key=lambda name: label_of(name).zfill(2))
+    labels = [label_of(name) for name in options]
+    runs = ([*"ABCDEFGHIJ"], [*map(str, range(100))], [*map(str, range(1, 100))])
+    if len(options) < 2 or not any(labels == run[: len(labels)] for run in runs):
+        return []
+
+    def names_one(row: Row, answer: str) -> bool:
+        cells = [str(row.cells.get(name)).strip().lower() for name in options]
+        are_operands = len(cells) == 2 and all(re.fullmatch(r"-?[\d.,]+", cell) for cell in cells)
+        is_place = answer.removesuffix(".0") in runs[1][: len(cells) + 1]
+        letter = re.match(r"\(?([a-j])(?:[.):]|$)", answer)
+        return bool(letter and letter[1] in options) or (not are_operands and (answer in cells or is_place))
+
+    if len(options[0]) > 1:
+        return options
+    given = [(row, cell) for row in table.rows for name in answers if (cell := table.cell(row, name)) is not None]
+    return options if sum(names_one(row, str(cell).strip().lower()) for row, cell in given) > len(given) / 2 else []

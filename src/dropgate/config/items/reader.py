@@ -7,9 +7,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from dropgate.config.items.choices import Choices, read_choices, way_of_naming
-from dropgate.config.items.columns import SLICE_NAMES, Columns, Naming, choose_columns, offers_tools
-from dropgate.config.items.numbers import decimal_mark, spellings
+from dropgate.config.items.choices import Choices, is_empty, read_choices, way_of_naming
+from dropgate.config.items.columns import (
+    PROMPT_NAMES,
+    SLICE_NAMES,
+    Columns,
+    Naming,
+    choose_columns,
+    label_of,
+    offers_tools,
+)
+from dropgate.config.items.numbers import agree, decimal_mark, spellings
 from dropgate.config.items.request_fields import checked_fields
 from dropgate.config.messages import Turn, checked_tools, checked_turns, text_of
 from dropgate.config.rows import Row, Table, decoded, read_table
@@ -36,6 +44,7 @@ class OwnItem:
     schema: str = ""
     slices: Mapping[str, str] = field(default_factory=dict)
     choices: Choices | None = None
+    decimal_comma: bool = False
 
 
 @dataclass(frozen=True)
@@ -55,7 +64,7 @@ def read_team_items(path: Path, naming: Naming, match: str = "contains", *, need
         raise InputError(f"{path}, {empty.place}: the answer is empty.")
     ignored = [name for name in table.columns if name not in columns.used]
     suspects = [name for name in ignored if name not in naming.ignore and not BOOKKEEPING.fullmatch(name)]
-    items = _merged(table, _interpreted(table, items, match), columns, suspects)
+    items = _merged(table, _interpreted(table, items, columns, match), columns, suspects)
     if unused := [name for name in naming.slices if not any(name in item.slices for item in items)]:
         raise InputError(f"{path}: no item has the slice {unused[0]!r}.")
     counts = f"{len(table.rows):,} rows gave {len(items):,} items; {len(table.rows) - len(items):,} repeats were merged"
@@ -67,11 +76,12 @@ def _item(table: Table, row: Row, columns: Columns, naming: Naming, match: str) 
     where = table.where(row)
 
     def filled(names: Sequence[str]) -> dict[str, Any]:
-        return {name: cell for name in names if (cell := table.cell(row, name)) is not None}
+        return {name: cell for name in names if (cell := table.cell(row, name)) is not None} if names else {}
 
     turns, text = _asked(filled(columns.asked), table.path.parent, where)
-    options = [*filled(columns.choices).values()]
-    choices = read_choices(options if len(columns.choices) > 1 else options[0], where) if options else None
+    options = {label_of(name): cell for name, cell in filled(columns.choices).items()}
+    listed = options.get("", options)
+    choices = None if not options or is_empty(listed) else read_choices(listed, where)
     if choices and turns and isinstance(turns[-1]["content"], str):
         turns[-1]["content"] = choices.listed_in(turns[-1]["content"])
     text = text_of(turns[-1]) if turns else choices.listed_in(text) if choices else text
@@ -91,8 +101,8 @@ def _item(table: Table, row: Row, columns: Columns, naming: Naming, match: str) 
         turns,
         tools,
         checked_fields(fields, where, has_tools=bool(tools)) if fields else {},
-        "".join(json.dumps(_json(cell, name, where)) for name, cell in filled(columns.schema).items()),
-        _slices(filled(columns.slices), naming.slices or SLICE_NAMES),
+        json.dumps(_json(schema["schema"], "schema", where)) if (schema := filled(columns.schema)) else "",
+        _slices(slices, naming.slices or SLICE_NAMES) if (slices := filled(columns.slices)) else {},
         choices,
     )
 
@@ -101,8 +111,10 @@ def _asked(cells: Mapping[str, Any], folder: Path, where: str) -> tuple[list[Tur
     """A conversation, or else the text of one turn."""
     if not cells:
         raise InputError(f"{where}: the prompt is empty.")
+    if len(cells) == 1 and "messages" not in cells and isinstance(only := decoded(*cells.values()), str):
+        return [], only.strip()
     talks = [name for name, cell in cells.items() if name == "messages" or _is_conversation(decoded(cell))]
-    text = "\n\n".join(_passages(cell, name, where) for name, cell in cells.items() if name not in talks[:1])
+    text = _joined({name: cell for name, cell in cells.items() if name not in talks[:1]}, where, alone=not talks)
     if not talks:
         return [], text
     turns = _json(cells[talks[0]], talks[0], where)
@@ -127,12 +139,17 @@ def _with_system(turns: list[Turn], system: str, where: str) -> list[Turn]:
     return turns
 
 
-def _passages(cell: Any, name: str, where: str) -> str:
-    """Retrieved passages come as a list."""
-    if isinstance(cell, dict) and all(map(str.isdecimal, cell)):
-        fix = 'With pandas, write it by to_json(orient="records").'
-        raise InputError(f"{where}: the file holds each column as an object, and not each row.", fix)
-    return "\n\n".join(_text(each, name, where) for each in (cell if isinstance(cell, list) else [cell]))
+def _joined(cells: Mapping[str, Any], where: str, *, alone: bool) -> str:
+    """Retrieved passages come as a list. The question itself does so only where the file is written by columns."""
+    only_lists = alone and all(isinstance(cell, list) for cell in cells.values())
+    parts = []
+    for name, cell in cells.items():
+        by_index = isinstance(cell, dict) and all(map(str.isdecimal, cell))
+        if by_index or (isinstance(cell, list) and (only_lists or name in PROMPT_NAMES)):
+            fix = 'Write one object for each item. With pandas, that is to_json(orient="records").'
+            raise InputError(f"{where}: the {name} must be text or a number, and holds a whole column of them.", fix)
+        parts += [_text(each, name, where) for each in (cell if isinstance(cell, list) else [cell])]
+    return "\n\n".join(parts)
 
 
 def _text(cell: object, what: str, where: str) -> str:
@@ -150,7 +167,7 @@ def _json(cell: Any, name: str, where: str) -> Any:
 def _agreed(table: Table, cells: Mapping[str, Any], naming: Naming, match: str, where: str) -> tuple[str, ...]:
     """One of two columns may be what a model once answered."""
     given = {name: _answers(table, name, cell, naming, match, where) for name, cell in cells.items()}
-    if len(set(given.values())) > 1:
+    if len(given) > 1 and not agree(given.values()):
         fix = f"Say which is right with the task's answer key, as in `answer: {[*given][-1]}`."
         raise InputError(f"{where}: the columns {' and '.join(given)} give different answers.", fix)
     return next(iter(given.values()), ())
@@ -173,34 +190,45 @@ def _answers(table: Table, name: str, cell: Any, naming: Naming, match: str, whe
     )
 
 
-def _interpreted(table: Table, items: Sequence[OwnItem], match: str) -> list[OwnItem]:
+def _interpreted(table: Table, items: Sequence[OwnItem], columns: Columns, match: str) -> list[OwnItem]:
     """What an answer means may show only in the other rows."""
     if match in ("json", "regex"):
         return list(items)
-    placed = [(f"{table.path}, {item.place}", item, answer) for item in items for answer in item.answers]
+    path = str(table.path)
+    placed = [(f"{path}, {item.place}", item, answer) for item in items for answer in item.answers]
     chosen = [(where, item.choices, answer) for where, item, answer in placed if item.choices and match != "judge"]
-    way = way_of_naming(chosen) if chosen else ""
-    mark = decimal_mark(((where, answer) for where, item, answer in placed if not item.choices), table.delimiter)
+    typed = [row for row, item in zip(table.rows, items, strict=True) if item.choices and not table.delimiter]
+    types = {type(cell) for row in typed for name in columns.answers if (cell := table.cell(row, name)) is not None}
+    way, found = way_of_naming(chosen, types) if chosen else ("", [])
+    free = ((where, answer) for where, item, answer in placed if not item.choices)
+    mark, places = decimal_mark(free, table.delimiter, match), iter(found)
 
-    def meant(item: OwnItem, answer: str) -> tuple[str, ...]:
-        if item.choices and way and (place := item.choices.place(answer, way)) is not None:
-            return (item.choices.answer_for(place, match, way),)
-        return spellings(answer, mark, match)
+    def meant(item: OwnItem) -> OwnItem:
+        answers: tuple[str, ...] = ()
+        for each in item.answers:
+            choices = item.choices if way else None
+            answers += choices.answers_for(next(places), match, way) if choices else spellings(each, mark, match)
+        same = answers == item.answers and mark == "."
+        return item if same else replace(item, answers=answers, decimal_comma=mark == ",")
 
-    return [replace(item, answers=tuple(a for each in item.answers for a in meant(item, each))) for item in items]
+    return [meant(item) for item in items]
 
 
 def _merged(table: Table, items: Sequence[OwnItem], columns: Columns, suspects: Sequence[str]) -> list[OwnItem]:
     """A repeated prompt would count twice as evidence. But rows may only seem the same, for want of a column."""
-    firsts: dict[str, tuple[Row, OwnItem]] = {}
+    firsts: dict[tuple[bool, str], tuple[Row, OwnItem]] = {}
     unlike: list[str] = []
 
     def advice(name: str) -> str:
         return f"If {name} is part of the prompt, give the task `prompt: [{', '.join([*columns.asked, name])}]`."
 
     for row, item in zip(table.rows, items, strict=True):
-        key = fingerprint(item.messages or item.prompt, item.tools, item.schema, item.fields)
+        beyond = (item.tools, item.schema, item.fields)
+        plain = not (item.messages or any(beyond))
+        key = plain, item.prompt if plain else fingerprint(item.messages or item.prompt, *beyond)
         first_row, first = firsts.setdefault(key, (row, item))
+        if first is item:
+            continue
         differing = [name for name in suspects if row.cells.get(name) != first_row.cells.get(name)]
         unlike += differing[:1]
         if first.answers != item.answers:
