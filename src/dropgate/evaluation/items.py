@@ -36,16 +36,18 @@ class ItemResult(Frozen):
     """Where `target` stands for several."""
     json_schema: str = ""
     demand: Demand = ""
+    decimal_comma: bool = False
     verdicts: tuple[str, ...] = ()
     """A judge's, with its reasons."""
 
     @property
     def question(self) -> Question:
-        return Question(self.prompt, self.answers or (self.target,) * bool(self.target), self.json_schema, self.demand)
+        answers = self.answers or (self.target,) * bool(self.target)
+        return Question(self.prompt, answers, self.json_schema, self.demand, self.decimal_comma)
 
     def graded_again(self, match: str, question: Question) -> Score:
         texts = [reply.text for reply in self.replies.values()]
-        marks = [mark(match, question, text) for text in texts]
+        marks = [mark(match, question, each.text, imitates_call=each.imitates_call) for each in self.replies.values()]
         unparsed, in_doubt = unread_shares(
             [text for text, right in zip(texts, marks, strict=True) if right is None], len(texts)
         )

@@ -48,3 +48,5 @@ class Reply(Frozen):
     greedy: bool = False
     model: str = ""
     """As a remote server named it."""
+    imitates_call: bool = False
+    """Calls are stored as `text`. This is text that the model wrote, and might be taken for one."""

@@ -70,6 +70,7 @@ def item_results(tally: Tally, baseline: Mapping[str, Sequence[Score]] | None = 
             else (),
             json_schema=item.question.schema if item.question else "",
             demand=item.question.demand if item.question else "",
+            decimal_comma=bool(item.question and item.question.decimal_comma),
             verdicts=tuple(reason for mark in marks for reason in mark.reasons),
         )
 

@@ -11,6 +11,7 @@ from dropgate.config.items.request_fields import wants_json
 from dropgate.config.messages import as_transcript
 from dropgate.errors import InputError
 from dropgate.evaluation.scorers.matches import Demand, Question, flaw_in
+from dropgate.evaluation.scorers.structured import only_looks_like_call, without_envelope
 from dropgate.evaluation.suite import SuiteTask
 
 
@@ -37,7 +38,14 @@ def items_of(spec: SuiteTask, file: Path) -> ItemFile:
 def question_of(spec: SuiteTask, item: OwnItem) -> Question:
     schema = item.schema or ("" if spec.json_schema is None else json.dumps(spec.json_schema))
     prompt = as_transcript(item.messages) if item.messages else item.prompt
-    return Question(prompt, item.answers, schema, demand_of(item.tools, item.fields))
+    answers, demand = item.answers, demand_of(item.tools, item.fields)
+    if spec.match == "json" and demand == "tools":
+        answers, names = (
+            tuple(map(without_envelope, answers)),
+            {str(tool["function"].get("name")) for tool in item.tools},
+        )
+        demand = "json" if any(only_looks_like_call(answer, names) for answer in answers) else demand
+    return Question(prompt, answers, schema, demand, item.decimal_comma)
 
 
 def demand_of(tools: object, fields: Mapping[str, Any]) -> Demand:

@@ -1,5 +1,6 @@
 """Turns one of lm-eval's requests into calls to the engine, and the answer into a reply."""
 
+from functools import partial
 from typing import Any
 
 from dropgate.engine.candidate import Candidate, Sampling
@@ -110,9 +111,12 @@ def reply_from(completion: Completion, stops: list[str], *, reasons: bool) -> Re
     thinking, answer = split_thinking(completion) if reasons else ("", completion.text)
     if completion.tool_calls:
         answer = "\n".join(call.model_dump_json(exclude={"id"}) for call in completion.tool_calls)
+    reply = partial(
+        Reply, tokens=completion.tokens, imitates_call=not completion.tool_calls and '"arguments"' in answer
+    )
     ends = [position for stop in stops if (position := answer.find(stop)) >= 0]
     if ends or completion.finish_reason != "length":
-        return Reply(text=answer[: min(ends, default=None)], tokens=completion.tokens)
+        return reply(text=answer[: min(ends, default=None)])
     # Babble that never ends is a wrong answer, and no reason to ask for a larger budget.
     still_thinking = bool(thinking) and not answer.strip() and not is_degenerate(thinking)
-    return Reply(text=answer, tokens=completion.tokens, cut="thinking" if still_thinking else "answer")
+    return reply(text=answer, cut="thinking" if still_thinking else "answer")

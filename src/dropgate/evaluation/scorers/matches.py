@@ -31,6 +31,8 @@ class Question:
     """Any of them is right."""
     schema: str = ""
     demand: Demand = ""
+    decimal_comma: bool = False
+    """The file writes its numbers so, and a reply may too."""
 
 
 Match = Callable[[Question, str], bool | None]
@@ -66,14 +68,14 @@ def _contains(question: Question, reply: str) -> bool:
     return mentions.gives(answers, reply, question.prompt)
 
 
-def _json(question: Question, reply: str) -> bool | None:
+def _json(question: Question, reply: str, *, imitates_call: bool = False) -> bool | None:
     """Where the request asks for JSON or a call, a reply without one is of no use to a client, whatever it says."""
 
     def fits(answer: str, reply: str) -> bool | None:
         needs_call = question.demand == "tools" and structured.describes_call(answer, question.schema)
-        return (
-            False if needs_call and not structured.calls_in(reply) else structured.fits(answer, reply, question.schema)
-        )
+        if needs_call and (imitates_call or not structured.calls_in(reply)):
+            return False
+        return structured.fits(answer, reply, question.schema)
 
     right = _any_of(fits)(Question("", question.answers or ("",)), reply)
     return bool(right) if question.demand else right
@@ -111,8 +113,13 @@ def answer_part(reply: str) -> str:
     return split_thinking(Completion(text=reply, finish_reason=""))[1]
 
 
-def mark(match: str, question: Question, reply: str) -> bool | None:
-    return MATCHES[match](question, answer_part(reply))
+def mark(match: str, question: Question, reply: str, *, imitates_call: bool = False) -> bool | None:
+    said = answer_part(reply)
+    if match == "json":
+        return _json(question, said, imitates_call=imitates_call)
+    if question.decimal_comma and match in ("number", "math") and MATCHES[match](question, numbers.with_points(said)):
+        return True
+    return MATCHES[match](question, said)
 
 
 def unread_shares(unparsed: Sequence[str], replies: int) -> tuple[float, float]:

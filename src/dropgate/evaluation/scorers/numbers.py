@@ -60,6 +60,12 @@ def as_number(text: str) -> Fraction | None:
     return _value(number) if number else None
 
 
+def with_points(reply: str) -> str:
+    """Read as by one who writes 1.234,5."""
+    numeral = r"(?<![\d.,])(?:[1-9]\d{0,2}(?:\.\d{3})+(?:,\d+)?|\d+,\d+)(?![.,]?\d)"
+    return re.sub(numeral, lambda each: each[0].replace(".", "").replace(",", "."), reply.replace("{,}", ","))
+
+
 def given(reply: str) -> Said | None:
     if (stated := standing(reply, _statements(reply))) is None:
         return _unstated(before_remarks(reply))

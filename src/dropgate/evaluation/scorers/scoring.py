@@ -109,7 +109,8 @@ class Task:
         return [self._mark(index, trial, replies) for trial in self.items[index].trials]
 
     def _mark(self, index: int, trial: Trial, replies: Mapping[str, Reply]) -> Mark:
-        item, rule, text = self.items[index], self.rule, replies[trial[0][0].key].text
+        item, rule, reply = self.items[index], self.rule, replies[trial[0][0].key]
+        text = reply.text
         if item.question is None:
             filtered = filtered_replies(item, trial, rule.filter, replies)
             metrics = item.harness_task.process_results(item.instances[0].doc, filtered)
@@ -117,7 +118,7 @@ class Task:
                 raise InfrastructureError(f"lm-eval gave no usable {rule.metric} for {item.id}.")
             return Mark(*pair, unparsed=is_unparsed(filtered))
         if self.judge is None:
-            right = mark(self.match, item.question, text)
+            right = mark(self.match, item.question, text, imitates_call=reply.imitates_call)
             return Mark(float(bool(right)), unparsed=right is None)
         if rule.head_to_head:
             judged = self.judge.compare(

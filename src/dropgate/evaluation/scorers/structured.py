@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
@@ -36,9 +37,35 @@ def describes_call(answer: str, schema: str) -> bool:
     """By the answer's fields, or else the schema's. After a tool's result, the answer may be other JSON."""
     if not answer:
         return '"arguments"' in schema
-    wanted = json.loads(answer)
-    each = wanted if isinstance(wanted, list) else [wanted]
+    each = _listed(json.loads(answer))
     return bool(each) and all(isinstance(call, dict) and call and call.keys() <= {"name", "arguments"} for call in each)
+
+
+def only_looks_like_call(answer: str, tools: Collection[str]) -> bool:
+    """Such as {"name": "Bob"}, where no tool is named Bob."""
+    return any(
+        isinstance(each, dict) and each.keys() == {"name"} and str(each["name"]) not in tools
+        for value in _parsed(answer)
+        for each in _listed(value)
+    )
+
+
+def without_envelope(answer: str) -> str:
+    """A call that is copied from OpenAI's reply stands under `function`, beside an id that no other reply will have."""
+
+    def bare(value: Any) -> Any:
+        if isinstance(value, list):
+            return [bare(each) for each in value]
+        if isinstance(value, dict) and isinstance(calls := value.get("tool_calls"), list) and calls:
+            return bare(calls if len(calls) > 1 else calls[0])
+        wrapped = isinstance(value, dict) and value.keys() <= {"id", "index", "type", "function"}
+        return value["function"] if wrapped and isinstance(value.get("function"), dict) else value
+
+    return next((json.dumps(bare(value)) for value in _parsed(answer) if bare(value) != value), answer)
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def validator(schema: str) -> Validator:
@@ -99,9 +126,17 @@ def _parsed(text: str) -> list[Any]:
     return []
 
 
+def _field(value: dict[str, Any], key: str) -> Any:
+    """OpenAI writes a call's arguments as JSON within a text."""
+    is_text = key == "arguments" and isinstance(value[key], str)
+    return next(iter(_parsed(value[key])), value[key]) if is_text else value[key]
+
+
 def _has(value: Any, wanted: Any) -> bool:
     if isinstance(wanted, dict):
-        return isinstance(value, dict) and all(key in value and _has(value[key], wanted[key]) for key in wanted)
+        return isinstance(value, dict) and all(
+            key in value and _has(_field(value, key), _field(wanted, key)) for key in wanted
+        )
     if isinstance(wanted, list):
         return isinstance(value, list) and len(value) == len(wanted) and all(map(_has, value, wanted))
     return bool(value == wanted) and isinstance(value, bool) == isinstance(wanted, bool)
