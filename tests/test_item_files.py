@@ -7,7 +7,9 @@ import pandas as pd
 import pytest
 
 from dropgate import InputError
+from dropgate.engine.client.responses import Completion, ToolCall
 from dropgate.evaluation.dataset.own_task import items_of, question_of
+from dropgate.evaluation.runner.sender import reply_from
 from dropgate.evaluation.scorers.matches import mark
 from dropgate.evaluation.suite import SuiteTask
 from tests.support.command import DROPGATE, run
@@ -193,3 +195,132 @@ def test_a_huge_file_is_refused_unread(home, site, tiny, name):
     for words in (f"triage {tiny}", "evaluate --url http://127.0.0.1:9/v1 --model m"):
         result = run("-c", f"ulimit -t 120 -d 2000000; exec {DROPGATE} {words}", program="bash")
         assert (result.returncode, "larger than the limit of 1,024 MiB" in result.stderr) == (2, True), result.stderr
+
+
+def rows_between_quotes(row):
+    rows = [row.format(n=n) for n in range(152)]
+    rows[0], rows[150] = f'"{rows[0]}', rows[150].replace(",", '",', 1)
+    return "\n".join(rows)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "prompt,answer,notes\n" + rows_between_quotes("q{n},a"),
+        "prompt,answer\n" + rows_between_quotes("q{n}, a"),
+        "prompt,answer\n" + rows_between_quotes("Add {n},500"),
+        "prompt,answer,notes\nq,a,checked\n" + "".join(f'q{n},a,"\n' for n in range(100)),
+        'prompt,answer,notes\n"a,b",x,"\nq2,y,"\n',
+        'prompt,answer\nq1,"a\nq2,5"\n',
+        'prompt,answer,notes\nq1,"a\nq2,b\nq3,5"\nq4,c\n',
+    ],
+    ids=lambda text: ascii(text[:40]),
+)
+def test_stray_quotes_lose_no_row(read, text):
+    with pytest.raises(InputError, match="a quote opens here"):
+        read(text)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        '"Price: $1,200\nWhat is half?",600',
+        '"SELECT a,b\nFROM t\nGROUP BY a,b\nWhat does it do?",groups',
+        '"name,age\nAnn,3\nBo,4\nWho is older?",Bo',
+        '"x = max(1,2)\nprint(x)",2',
+        'Write it.,"x = 1\nprint(x,y)"',
+        'List them.,"Rent\n$1,200"',
+    ],
+)
+def test_a_quoted_cell_with_commas_and_lines_is_one_cell(read, row):
+    assert len(read(f"prompt,answer\n{row}\nq,2\n").items) == 2
+
+
+def choice_rows(choices, *answers):
+    return [{"question": f"Q{n}?", "choices": choices, "answer": answer} for n, answer in enumerate(answers)]
+
+
+@pytest.mark.parametrize(
+    ("rows", "letters"),
+    [
+        (choice_rows([*"4210"], 0, 1), "AB"),
+        (choice_rows([*"4210"], "0", "1"), "DC"),
+        (choice_rows(["O", "AB", "A", "B"], "C. A"), "C"),
+        (choice_rows(["O", "AB", "A", "B"], "A", "O"), "CA"),
+        ("question,choice1,choice2,choice3,answer\nQ,x,y,z,2\n", "B"),
+        ("question,choice1,choice2,choice3,answer\nQ,x,y,z,B\n", "B"),
+        ("question,Option 1,Option 2,answer\nQ,x,y,y\nR,x,y,x\n", "BA"),
+        ("question,Option 1,Option 2,answer\nQ,x,y,Option 2\n", "B"),
+        ("question,A,B,C,D,answer\nQ,w,x,y,z,y\n", "C"),
+        ("question,A,B,C,D,answer\nQ,w,x,y,z,0\nR,w,x,y,z,3\n", "AD"),
+        ("question,A,B,C,D,answer\nQ,w,,y,z,C\n", "B"),
+    ],
+)
+def test_the_key_is_the_option_that_the_file_means(read, rows, letters):
+    items = read(rows).items
+    assert "".join(item.answers[0] for item in items) == letters and all("\nB. " in item.prompt for item in items)
+
+
+@pytest.mark.parametrize(
+    ("rows", "name", "message"),
+    [
+        (choice_rows([4, 2, 1, 0], 0), None, "may mean '0' or '4'"),
+        (choice_rows([*"4210"], 4), None, "by text or from 1"),
+        ("question,choices,answer\nQ,4|2|1|0,0\n", None, "by text or from 0"),
+        (choice_rows(["O", "AB", "A", "B"], "A"), None, "may mean 'O' or 'A'.*as in 'A. O'"),
+        ("prompt;answer\na;1.000\nb;12.500\nc;7\n", None, "may mean 1 or 1000.*by commas"),
+        ('prompt,answer\na,"2,3"\nb,"12,500"\n', None, "may mean 12500 or 12.5. The column has 2,3"),
+        ("prompt,answer\na,nan\n", None, "save the file as JSONL"),
+        ('{"prompt": ["2+2?", "3+3?"], "answer": ["4", "6"]}', "a.json", "one object for each item"),
+        ('{"instruction": "Add.", "input": ["2+2", "3+3"], "answer": [4, 6]}', "a.json", "one object for each item"),
+    ],
+)
+def test_two_readings_are_refused_with_a_way_out(read, rows, name, message):
+    with pytest.raises(InputError, match=f"(?i){message}"):
+        read(rows, name)
+
+
+@pytest.mark.parametrize(
+    ("rows", "match", "right", "wrong"),
+    [
+        ("prompt;answer\na;1,125\nb;2,5\n", "number", ["Das Ergebnis ist 1,125.", "1.125"], ["1125", "1,25"]),
+        ("prompt;answer\na;12.500\nb;2,5\n", "number", ["Es sind 12.500 Euro.", "12500"], ["12,5"]),
+        ('prompt,answer\na,12500\nb,"2, 3"\n', "contains", ["12,500"], ["12.5"]),
+        ("prompt,answer\na,3.10\n", "contains", ["Python 3.10"], ["Python 3.1"]),
+        ("prompt,answer\na,$5.00\n", "contains", ["It costs $5", "5 dollars", "5"], ["It costs €5", "5 euros"]),
+        ("prompt,answer\na,6.02214E+23\n", "number", ["6.02214e23"], ["6"]),
+        ("prompt,answer,expected\na,2,2.0\n", "exact", ["2"], ["20"]),
+        ([{"prompt": "a", "answer": "#DIV/0!"}, {"prompt": "b", "answer": "nan"}], "exact", ["#DIV/0!"], ["0"]),
+        ([{"prompt": "a", "choices": [], "answer": "x"}, *choice_rows([*"pq"], "q")], "contains", ["x"], ["B"]),
+        (choice_rows(["bill", "tech"], "tech"), "exact", ["B. tech", "B", "tech", "(B)"], ["A", "A. tech", "bill"]),
+        (choice_rows(["bill", "tech"], "B"), "exact", ["B) tech", "B", "tech"], ["A", "B. bill"]),
+    ],
+)
+def test_the_first_rows_replies(read, rows, match, right, wrong):
+    item = read(rows, match=match).items[0]
+    assert [reply for reply in right + wrong if mark(match, question_of(read.spec, item), reply)] == right
+
+
+SHIP = {"name": "ship", "arguments": '{"n": 1}'}
+
+
+@pytest.mark.parametrize(
+    ("answer", "is_call"),
+    [
+        (SHIP, True),
+        ({"name": "ship"}, True),
+        ({"id": "call_1", "type": "function", "function": SHIP}, True),
+        ({"name": "Bob"}, False),
+    ],
+)
+def test_a_call_is_what_the_server_gave_as_one(read, answer, is_call):
+    tools = [{"type": "function", "function": {"name": "ship", "parameters": {}}}]
+    (item,) = read([{"prompt": "a", "tools": tools, "answer": answer}], match="json").items
+    completions = (
+        Completion(text="", finish_reason="tool_calls", tool_calls=(ToolCall(id="1", **SHIP),)),
+        Completion(text=json.dumps(SHIP, separators=",:"), finish_reason="stop"),
+        Completion(text='{"name": "Bob"}', finish_reason="stop"),
+    )
+    replies = [reply_from(each, [], reasons=False) for each in completions]
+    marks = [mark("json", question_of(read.spec, item), r.text, imitates_call=r.imitates_call) for r in replies]
+    assert marks == [is_call, False, not is_call]

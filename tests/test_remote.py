@@ -190,3 +190,33 @@ def test_stored_replies_outlast_another_suite_and_a_run_that_got_none(score):
         score(server, [{"prompt": "Say 99", "answer": 99}])
         server.asked.clear()
         assert (score(server, echoes(30), reuse=True).tasks[0].score, len(server.asked)) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        *(body(None, ends) for ends in ("stop", "unknown", "null", "tool_calls", "length")),
+        body("", "stop", 0),
+        body("", "unknown"),
+        b'{"choices": [{"finish_reason": "stop"}]}',
+        b"[" * 100_000,
+    ],
+    ids=lambda said: said[:80].decode(),
+)
+def test_a_finish_reason_alone_is_no_reply(said):
+    with pytest.raises(RequestRefusedError):
+        read_completion(said, "it")
+
+
+@pytest.mark.parametrize("said", [body("", "stop", 1), body(None, "stop", 1), body("", "stop")])
+def test_an_end_of_sequence_at_once_is_the_models_reply(said):
+    assert read_completion(said, "it").text == ""
+
+
+@pytest.mark.slow
+def test_neither_a_call_written_as_text_nor_endless_brackets_pass(score):
+    rows = [{"prompt": f"Ship {n}", "tools": TOOLS, "answer": {"name": "ship"}} for n in range(3)]
+    with endpoint(lambda _: '{"name":"ship","arguments":"{}"}') as server:
+        assert score(server, rows, {"match": "json"}).tasks[0].score == 0
+        server.answer = lambda _: b"[" * 100_000
+        assert score(server, echoes(2)).verdict == "error"
