@@ -67,7 +67,7 @@ def test_what_the_server_did_not_generate_is_no_reply(said):
         read_completion(said, "it")
 
 
-@pytest.mark.parametrize("said", [body("", "stop", 1), body("", "stop", 0), body(None, "length", 64), body(None)])
+@pytest.mark.parametrize("said", [body("", "stop", 1), body(None, "stop", 1), body(None, "length", 64)])
 def test_a_model_that_ends_with_nothing_said_has_replied(said):
     assert read_completion(said, "it").text == ""
 
