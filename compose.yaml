@@ -1,4 +1,5 @@
-# PostgreSQL, the Prefect server, the MLflow server and one GPU worker. docs/fleet.md says what goes in .env.
+# PostgreSQL, the Prefect server, the MLflow server and one GPU worker.
+# docs/how-to/run-a-fleet.md says what goes in .env.
 name: dropgate
 
 x-dropgate: &dropgate

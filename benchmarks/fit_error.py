@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from dropgate.config.catalogue import Card, Catalogue
+from dropgate.config.catalogue import Catalogue, GpuSpec
 from dropgate.config.flags import Flags
 from dropgate.engine.install.environment import release_of
 from dropgate.fit.plan import Plan, make_plan
@@ -29,10 +29,10 @@ def load_cases(folder: Path = CASES) -> list[Case]:
 def setup_of(case: Case) -> Setup:
     """What the log does not say is left at vLLM's default."""
     gpu = Catalogue.shipped().match(case.get("gpu") or "")
-    card = (
+    spec = (
         Catalogue.shipped().gpus[gpu]
         if gpu
-        else Card(memory_gib=case.get("gpu_total_gib") or 80, compute_capability=12)
+        else GpuSpec(memory_gib=case.get("gpu_total_gib") or 80, compute_capability=12)
     )
     config, quantization = case["config"], case.get("quantization")
     if quantization == "gptq_marlin":  # These cases have the unquantised sibling's config.
@@ -45,13 +45,13 @@ def setup_of(case: Case) -> Setup:
         quantization="fp8" if "fp8" in case["model"].lower() or quantization == "fp8" else None,
     )
     release = Release(release_of(case.get("vllm_version") or "0.19"))
-    return Setup(Model.read({"config.json": config}, {}, flags), gpu or "other", card, release, flags)
+    return Setup(Model.read({"config.json": config}, {}, flags), gpu or "other", spec, release, flags)
 
 
 def errors_percent(case: Case, plan: Plan) -> dict[str, float]:
-    """For the figures that the case says enough to predict: KV memory needs the card and the release."""
-    known_card = case.get("gpu_total_gib") or Catalogue.shipped().match(case.get("gpu") or "")
-    whole = known_card and case.get("vllm_version")
+    """For the figures that the case says enough to predict: KV memory needs the GPU and the release."""
+    known_gpu = case.get("gpu_total_gib") or Catalogue.shipped().match(case.get("gpu") or "")
+    whole = known_gpu and case.get("vllm_version")
     wanted = FIGURES if whole else FIGURES[:1]
     if "KV only" in (case.get("note") or ""):
         return {}

@@ -1,4 +1,4 @@
-"""How often each verdict comes, by true drop, flips and size. It prints the table of docs/gate.md.
+"""How often each verdict comes, by true drop, flips and size. It prints the table of docs/benchmarks.md.
 
 Run: python -m benchmarks.gate_errors
 """

@@ -72,7 +72,7 @@ def tensors(folder: Path, count: int) -> Work:
     def work() -> None:
         write_hollow(model.folder / "model.safetensors", {name: ("F16", shape) for name, shape in shapes.items()})
         job = plan_job(TriageRequest(model=str(model)))
-        inspection = inspect(resolve(job.reference).value, job.settings).value
+        inspection = inspect(resolve(job.model_ref).value, job.settings).value
         fit(inspection, job.settings)
         scan(inspection.checkpoint)
 

@@ -1,6 +1,6 @@
 """A week of ten drops: dropgate against `vllm serve` with the same flags, then `lm_eval` at its best concurrency.
 
-Both sides have the incumbent's results already. The script's card is held from the start of vLLM to its end.
+Both sides have the incumbent's results already. The script's GPU is held from the start of vLLM to its end.
 
 Run: python -m benchmarks.time_to_verdict [items, by default 1000]. It takes 30 to 60 minutes on two cores.
 """
@@ -35,7 +35,7 @@ class Drop(NamedTuple):
 
 
 class Cost(NamedTuple):
-    card_s: float
+    gpu_s: float
     wall_s: float
 
 
@@ -118,14 +118,14 @@ def main() -> None:
         for drop in drops:
             ours, told = with_dropgate(drop)  # First, so that it finds nothing of the files remembered.
             theirs = scripted[drop.folder] = scripted.get(drop.folder) or by_hand(drop, like, task, best)
-            times = f"by hand {theirs.wall_s:.0f} s, dropgate {ours.wall_s:.1f} s (card {ours.card_s:.0f} s)"
+            times = f"by hand {theirs.wall_s:.0f} s, dropgate {ours.wall_s:.1f} s (GPU {ours.gpu_s:.0f} s)"
             print(f"{drop.folder.name}: {times}, {told}", flush=True)
             costs += [(kind, *theirs, *ours) for kind in (drop.kind, "The week")]
-    print("| Drops | By hand | dropgate: card | Times less | dropgate: wall | Times faster |")
+    print("| Drops | By hand | dropgate: GPU | Times less | dropgate: wall | Times faster |")
     for kind in (*dict.fromkeys(drop.kind for drop in drops), "The week"):
-        _, hand_s, card_s, wall_s = np.sum([each[1:] for each in costs if each[0] == kind], axis=0)
-        less = f"{hand_s / card_s:.2f}" if card_s else ""
-        print(f"| {kind} | {hand_s:.0f} s | {card_s:.0f} s | {less} | {wall_s:.0f} s | {hand_s / wall_s:.2f} |")
+        _, hand_s, gpu_s, wall_s = np.sum([each[1:] for each in costs if each[0] == kind], axis=0)
+        less = f"{hand_s / gpu_s:.2f}" if gpu_s else ""
+        print(f"| {kind} | {hand_s:.0f} s | {gpu_s:.0f} s | {less} | {wall_s:.0f} s | {hand_s / wall_s:.2f} |")
 
 
 if __name__ == "__main__":

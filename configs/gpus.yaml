@@ -1,10 +1,10 @@
-# The cards that `fit` and `size` know. A site adds or replaces cards under its own `gpus` key, in this form.
+# The GPUs that `fit` and `size` know. A site adds or replaces GPUs under its own `gpus` key, in this form.
 #
 # memory_gib is the total that CUDA reports, which vLLM multiplies by --gpu-memory-utilization. memory_origin says
 # where that figure comes from:
-#   measured   read from public vLLM logs of that card
-#   inferred   read from a log whose card was recognised by its size
-#   datasheet  the nominal size, less the share that the driver keeps on the nearest measured card
+#   measured   read from public vLLM logs of that GPU
+#   inferred   read from a log whose GPU was recognised by its size
+#   datasheet  the nominal size, less the share that the driver keeps on the nearest measured GPU
 # Every other figure is from NVIDIA's data sheets.
 format: 1
 gpus:

@@ -1,4 +1,4 @@
-# A team with one production server and two bench boxes. docs/configuration.md explains every key.
+# A team with one production server and two bench boxes. docs/reference/configuration.md explains every key.
 format: 1
 
 hosts:
@@ -8,8 +8,8 @@ hosts:
     cards: 2
     link: nvlink
     window: 22:00-06:00 Europe/Berlin
-    free: systemctl stop dropgate-serve
-    restore: systemctl start dropgate-serve
+    free: systemctl stop dropgate-serve-chat
+    restore: systemctl start dropgate-serve-chat
   bench-1: {role: bench, gpu: rtx-pro-6000}
   bench-2: {role: bench, gpu: rtx-pro-6000}  # While it is lent to students: role: sandbox
 

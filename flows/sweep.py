@@ -33,7 +33,7 @@ def sweep(
     search: bool | None = None,
     budget: str | None = None,
 ) -> SweepOutcome:
-    """Each variant is a triage of its own, which lets go of the card when it ends. A search tries the suite on few of
+    """Each variant is a triage of its own, which lets go of the GPU when it ends. A search tries the suite on few of
     them, within a `budget` such as 8h."""
     registry = Registry(site := load_site())
     hours = search_hours(site.sweep, search, budget)

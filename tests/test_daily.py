@@ -36,7 +36,7 @@ def test_it_says_its_version():
 
 
 @pytest.mark.slow
-def test_a_run_is_seen_followed_and_cancelled_and_the_one_behind_it_gets_the_card(home, day):
+def test_a_run_is_seen_followed_and_cancelled_and_the_one_behind_it_gets_the_gpu(home, day):
     stuck, behind = slow_to_boot(home / "stuck", 1, seconds=3000), slow_to_boot(home / "behind", 2, seconds=0)
     with start("triage", stuck, "--json") as first:
         try:
@@ -49,7 +49,7 @@ def test_a_run_is_seen_followed_and_cancelled_and_the_one_behind_it_gets_the_car
                     seen = run_json("status", code=0)
                     (running,), (queued,) = seen["running"], seen["queued"]
                     assert (running["model"], running["stage"], queued["model"]) == (str(stuck), "boot", str(behind))
-                    assert "holds the card" in queued["why"]
+                    assert "holds the GPU" in queued["why"]
                     assert run_json("cancel", running["run_id"][:8], "--reason", "wrong one", code=0)["stopped"]
                     cancelled, passed = (json.loads(each.communicate(timeout=300)[0]) for each in (first, second))
                 followed = follower.stdout.read()
@@ -77,7 +77,7 @@ def test_the_pass_is_listed_and_promoted_by_the_beginning_of_its_id(home):
 
 @pytest.mark.slow
 def test_the_runbooks_backup_restores_production_its_weights_and_the_stored_replies(home, tmp_path):
-    backup, restore = re.findall(r"```sh\n([^`]*\$BACKUP[^`]*)```", (ROOT / "docs/runbook.md").read_text())
+    backup, restore = re.findall(r"```sh\n([^`]*\$BACKUP[^`]*)```", (ROOT / "docs/how-to/maintain.md").read_text())
     env = {
         "DROPGATE_HOME": str(home),
         "BACKUP": str(tmp_path / "backup.tar"),

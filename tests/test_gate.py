@@ -94,7 +94,10 @@ def test_a_verdict_says_what_drop_it_could_have_seen_and_a_blind_suite_is_warned
     large, small, tiny = judge(900, 105, 105, 209), judge(100, 12, 12, 26, margin=6), judge(10, 0, 0, 0)
     assert [round(each.detectable_drop) for each in (large, small)] == [4, 12] and tiny.detectable_drop > 50
     assert not list(blind_spots([large, small], "default", None))
-    assert "t sees 11.7 points, not 5" in next(blind_spots([large, small], "default", 5)).message
+    assert (
+        "t could miss a drop of 11.7 points (it should detect 5)"
+        in next(blind_spots([large, small], "default", 5)).message
+    )
     assert codes(blind_spots([Rule(name="t", items=150, margin=2)], "default", None), "warn") == {"cannot-see-drop"}
 
 

@@ -191,7 +191,7 @@ def test_nan_in_the_output_is_the_models_fault(live):
 
 @pytest.mark.long
 def test_a_boot_that_the_model_breaks_is_a_finding_that_quotes_the_cause(live, tiny):
-    """Last, since it takes the card."""
+    """Last, since it takes the GPU."""
     tiny.retensor({"model.stowaway.weight": np.ones(4, np.float16)})
     finding = live[0].boot(staged(tiny)[3])
     assert (finding.code, finding.severity) == ("boot-failed", "block")

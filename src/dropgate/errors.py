@@ -40,7 +40,7 @@ class ElsewhereError(InputError):
 
 
 class OverBudgetError(DropgateError):
-    """The slot's hours of card are spent. The verdict is `inconclusive`, and the run can be resumed."""
+    """The slot's hours of GPU are spent. The verdict is `inconclusive`, and the run can be resumed."""
 
 
 class CancelledError(DropgateError):

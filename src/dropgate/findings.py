@@ -47,7 +47,7 @@ class Finding(Frozen):
     waived: str = ""
     """The slot's reason, when it waives this code."""
     halts: bool = False
-    """A hold past which the run cannot go. Other holds let it gather evidence for the person who decides."""
+    """A hold past which the run cannot go. Other holds let it gather results for the person who decides."""
 
     @field_validator("message", "fix", "evidence")
     @classmethod

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dropgate.checkpoint.judged import in_hub_cache
 from dropgate.checkpoint.metadata import Checkpoint, read_checkpoint, resolve
-from dropgate.checkpoint.source import Source, parse_reference
+from dropgate.checkpoint.source import Source, parse_model_ref
 from dropgate.config.flags import Flags
 from dropgate.errors import InputError
 
@@ -44,11 +44,11 @@ def read_companions(flags: Flags, pins: Mapping[str, Pin] | None = None) -> Comp
 
     found = {}
     for name in companions_named(flags):
-        reference, drafts = parse_reference(name), name == _draft(flags)
+        model_ref, drafts = parse_model_ref(name), name == _draft(flags)
         revision = flags.mapping(DRAFT_CONFIG).get("revision") if drafts else None
         (commit, digest), reader = (pins or {}).get(name, (None, None)), partial(read, adapter=not drafts)
-        cached = in_hub_cache(reference.name, commit, digest, reader) if commit else None
-        pinned = reference.model_copy(update={"revision": commit or revision or reference.revision})
+        cached = in_hub_cache(model_ref.name, commit, digest, reader) if commit else None
+        pinned = model_ref.model_copy(update={"revision": commit or revision or model_ref.revision})
         found[name] = cached or reader(resolve(pinned))
         if not found[name].whole or found[name].unreadable or any(shard.problem for shard in found[name].shards):
             raise InputError(f"The flags name {name}, which is not a whole checkpoint in safetensors.")

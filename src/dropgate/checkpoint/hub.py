@@ -18,7 +18,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_st
 from tqdm import tqdm
 
 from dropgate import paths
-from dropgate.checkpoint.source import Reference, Source, SourceFile, list_folder, stays_inside
+from dropgate.checkpoint.source import ModelRef, Source, SourceFile, list_folder, stays_inside
 from dropgate.errors import InfrastructureError, InputError, TransientError
 from dropgate.runtime.damage import read_stored
 from dropgate.runtime.progress import Advance
@@ -36,12 +36,12 @@ class Head(NamedTuple):
     changed_s: float
 
 
-def resolve(reference: Reference) -> Source:
+def resolve(model_ref: ModelRef) -> Source:
     """Pin the repo to a commit and list its files."""
     if constants.HF_HUB_OFFLINE:
-        return _resolve_offline(reference)
-    with _explained(reference.name, reference.revision):
-        info, tree = _listed(reference.name, reference.revision)
+        return _resolve_offline(model_ref)
+    with _explained(model_ref.name, model_ref.revision):
+        info, tree = _listed(model_ref.name, model_ref.revision)
     files = {
         entry.path: SourceFile(
             name=entry.path,
@@ -54,9 +54,9 @@ def resolve(reference: Reference) -> Source:
         if isinstance(entry, RepoFile) and stays_inside(entry.path)
     }
     card = vars(info.card_data) if info.card_data else {}
-    source = Source(name=reference.name, commit=info.sha, files=files, gated=bool(info.gated)).with_card(card)
-    for revision in (reference.revision, info.sha):
-        paths.write_atomically(_listing_path(reference.name, revision), source.model_dump_json())
+    source = Source(name=model_ref.name, commit=info.sha, files=files, gated=bool(info.gated)).with_card(card)
+    for revision in (model_ref.revision, info.sha):
+        paths.write_atomically(_listing_path(model_ref.name, revision), source.model_dump_json())
     return source
 
 
@@ -223,14 +223,14 @@ def _listing_path(name: str, revision: str | None) -> Path:
     return paths.cache("listings") / f"{fingerprint(constants.ENDPOINT, name, revision or 'main')}.json"
 
 
-def _resolve_offline(reference: Reference) -> Source:
-    if listed := read_stored(_listing_path(reference.name, reference.revision), Source):
+def _resolve_offline(model_ref: ModelRef) -> Source:
+    if listed := read_stored(_listing_path(model_ref.name, model_ref.revision), Source):
         return listed
-    config = hf.try_to_load_from_cache(reference.name, "config.json", revision=reference.revision)
+    config = hf.try_to_load_from_cache(model_ref.name, "config.json", revision=model_ref.revision)
     files = list_folder(Path(config).parent) if isinstance(config, str) else {}
     if not any(name.endswith(".safetensors") for name in files):
-        raise InputError(f"HF_HUB_OFFLINE is set, and {reference.name} is not in the hub's cache.", "Unset it.")
-    return Source(name=reference.name, commit=Path(str(config)).parent.name, files=files)
+        raise InputError(f"HF_HUB_OFFLINE is set, and {model_ref.name} is not in the hub's cache.", "Unset it.")
+    return Source(name=model_ref.name, commit=Path(str(config)).parent.name, files=files)
 
 
 @contextmanager

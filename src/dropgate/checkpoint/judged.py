@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from dropgate.checkpoint.metadata import Checkpoint, read_checkpoint, resolve
-from dropgate.checkpoint.source import Reference, Source
+from dropgate.checkpoint.source import ModelRef, Source
 from dropgate.errors import FilesChangedError, InputError
 
 Reader = Callable[[Source], Checkpoint]
@@ -17,7 +17,7 @@ def in_folder(folder: Path, digest: str | None, read: Reader = read_checkpoint) 
 
     with suppress(InputError, FilesChangedError):
         if folder.is_dir():
-            checkpoint = read(resolve(Reference(name=str(folder), is_folder=True)))
+            checkpoint = read(resolve(ModelRef(name=str(folder), is_folder=True)))
             return checkpoint if checkpoint.whole and (digest is None or scan(checkpoint).value == digest) else None
     return None
 

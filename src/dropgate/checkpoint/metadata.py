@@ -14,7 +14,7 @@ import yaml
 
 from dropgate.checkpoint.config import Json, main_config
 from dropgate.checkpoint.headers import LFS_POINTER, Shard, Tensor, read_shard
-from dropgate.checkpoint.source import INDEX, Reference, Source, list_folder
+from dropgate.checkpoint.source import INDEX, ModelRef, Source, list_folder
 from dropgate.errors import InputError
 from dropgate.runtime.values import MIB, fingerprint
 
@@ -77,12 +77,12 @@ class Checkpoint:
         return view
 
 
-def resolve(reference: Reference) -> Source:
-    if not reference.is_folder:
+def resolve(model_ref: ModelRef) -> Source:
+    if not model_ref.is_folder:
         from dropgate.checkpoint import hub  # Here, so that a folder does not pay for the hub client's import.
 
-        return hub.resolve(reference)
-    source = Source(name=reference.name, files=list_folder(Path(reference.name)))
+        return hub.resolve(model_ref)
+    source = Source(name=model_ref.name, files=list_folder(Path(model_ref.name)))
     beside = (*source.metadata_files(), *source.with_suffix(".safetensors", ".gguf", ".bin", ".pt", ".pth"))
     if not any("/" not in name and not name.endswith(".py") for name in beside):
         inner = next((name.partition("/")[0] for name in source.files if name.endswith("/config.json")), None)
@@ -143,7 +143,7 @@ def stamp_of(path: Path) -> str:
 
 
 def read_folder(folder: Path) -> Checkpoint:
-    return read_checkpoint(resolve(Reference(name=str(folder), is_folder=True)))
+    return read_checkpoint(resolve(ModelRef(name=str(folder), is_folder=True)))
 
 
 def _is_document(name: str) -> bool:

@@ -38,7 +38,7 @@ METADATA_PATTERNS = (
 _REPO = r"[A-Za-z0-9][\w.-]{0,95}/\w[\w.-]{0,95}"
 
 
-class Reference(Frozen):
+class ModelRef(Frozen):
     """MODEL as it was typed: a folder, or a repo with an optional revision."""
 
     name: str
@@ -99,23 +99,23 @@ def stays_inside(name: str) -> bool:
     return not re.search(r"[\\\x00-\x1f]", name) and all(part not in ("", ".", "..") for part in name.split("/"))
 
 
-def parse_reference(model: str) -> Reference:
+def parse_model_ref(model: str) -> ModelRef:
     text = model.strip()
     path = Path(text).expanduser() if text.startswith("~/") else Path(text)
     if text and os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on an overlong name)
-        return Reference(name=str(path.resolve()), is_folder=True)
+        return ModelRef(name=str(path.resolve()), is_folder=True)
     if text and os.path.isfile(path):  # noqa: PTH113
         raise InputError(f"{text} is a file.", f"Name the checkpoint's folder: {path.parent}")
     if re.match(r"https?://|(www\.)?(huggingface|hf)\.co/", text):
         return _from_url(text if "://" in text else f"https://{text}")
     if match := re.fullmatch(rf"({_REPO})/?(?:@(\S+))?", text, re.ASCII):
-        return Reference(name=match[1], revision=match[2])
+        return ModelRef(name=match[1], revision=match[2])
     if text.startswith(("/", ".", "~")) or text.count("/") > 1:
         raise InputError(f"There is no folder {text}.")
     raise InputError(f"{text!r} names no model.", "Give org/name, org/name@revision, a huggingface.co URL or a folder.")
 
 
-def _from_url(text: str) -> Reference:
+def _from_url(text: str) -> ModelRef:
     if has_credentials(text):
         raise InputError("The model's address holds a password or a token.", "Leave it out, and set HF_TOKEN.")
     url = urlsplit(text)
@@ -124,7 +124,7 @@ def _from_url(text: str) -> Reference:
     match = re.fullmatch(rf"/(?!datasets/|spaces/|collections/)({_REPO})(?:{revision})?(?:/.*)?", url.path, re.ASCII)
     if url.hostname not in hosts or match is None:
         raise InputError(f"{text} is not a model's page on huggingface.co.", "For another hub, set HF_ENDPOINT.")
-    return Reference(name=match[1], revision=unquote(match[2]) if match[2] else None)
+    return ModelRef(name=match[1], revision=unquote(match[2]) if match[2] else None)
 
 
 def list_folder(folder: Path) -> dict[str, SourceFile]:

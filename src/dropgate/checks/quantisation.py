@@ -37,7 +37,7 @@ class QuantisedLayers:
     flags: Flags
     support: Support | None
     known: bool
-    """The family's layers are known, so each can be held to the config."""
+    """The family's layers are known, so each can be checked against the config."""
 
     @cached_property
     def declared(self) -> Declaration:

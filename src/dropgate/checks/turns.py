@@ -87,7 +87,7 @@ def parts_arrive(facts: RenderedTemplate) -> Iterator[Finding]:
     if facts.rendering.content_format == "string":
         return
     wanted = {"parts": (c.QUESTION, c.SECOND_PART, c.ANSWER, c.FOLLOW_UP), "system parts": (c.QUESTION,)}
-    fix = "Pass --chat-template-content-format string if the template takes strings, or handle lists for every role."
+    fix = "If the template takes strings, pass --vllm-arg=--chat-template-content-format=string. Else handle lists."
     for name, sentinels in wanted.items():
         text = facts.text(name)
         if facts.rendering.renders[name].deliberate:

@@ -30,9 +30,9 @@ def check(
     base: Base = False,
     as_json: AsJson = False,
     verbose: Verbose = False,
-    gpu: Annotated[str | None, typer.Option(help="Also dry-boot it in vLLM for this card, such as h100-nvl.")] = None,
+    gpu: Annotated[str | None, typer.Option(help="Also dry-boot it in vLLM for this GPU, such as h100-nvl.")] = None,
 ) -> None:
-    """Run every check that needs no card, on a checkpoint or on a chat template alone."""
+    """Run every check that needs no GPU, on a checkpoint or on a chat template alone."""
     with command(as_json=as_json, verbose=verbose) as terminal:
         from dropgate.config.files import read_text
         from dropgate.config.flags import Flags
@@ -47,15 +47,15 @@ def check(
         own = Flags.of(chat_template=read_text(template) if template else None)
         settings = replace(settings, slot=settings.slot.model_copy(update={"needs": needs}), flags=settings.flags | own)
         if gpu:
-            from dropgate.pipeline.planning import on_card
+            from dropgate.pipeline.planning import on_gpu
 
-            settings = on_card(settings, gpu)
+            settings = on_gpu(settings, gpu)
         terminal.stage_began("checking")
         found, plan = _checkpoint(model, settings, pull) if model else (_template(settings), None)
         findings = apply_waivers(found, settings.slot.waive)
         verdict = verdict_of(findings)
         reason = (
-            f"Nothing that shows without {'a card' if plan and plan.exact else 'an engine'} is wrong."
+            f"Nothing that shows without {'a GPU' if plan and plan.exact else 'an engine'} is wrong."
             if verdict is Verdict.PASS
             else worst_first(findings)[0].message
         )
@@ -81,13 +81,13 @@ def _template(settings: "Settings") -> list[Finding]:
 
 
 def _checkpoint(model: str, settings: "Settings", pull: bool) -> tuple[list[Finding], "Plan | None"]:
-    from dropgate.checkpoint.source import parse_reference
+    from dropgate.checkpoint.source import parse_model_ref
     from dropgate.pipeline.stages.inspection import inspect, resolve
 
     def ended() -> bool:
         return any(finding.ends_run for finding in apply_waivers(findings, settings.slot.waive))
 
-    staged = inspect(resolve(parse_reference(model)).value, settings)
+    staged = inspect(resolve(parse_model_ref(model)).value, settings)
     checkpoint, findings, plan = staged.value.checkpoint, list(staged.findings), None
     if settings.exact and not ended():
         from dropgate.pipeline.stages.fitting import choose

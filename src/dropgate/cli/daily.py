@@ -73,7 +73,7 @@ def cancel(
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:
-    """Stop a run that is running or queued, on whichever host. It frees the card and promotes nothing."""
+    """Stop a run that is running or queued, on whichever host. It frees the GPU and promotes nothing."""
     with command(as_json=as_json, verbose=verbose) as terminal:
         from dropgate.registry.store import Registry
         from dropgate.status import deciding

@@ -18,7 +18,7 @@ MOST_BYTES = 16 * MIB
 """Of a longer log only the end is read, which is where a process stops."""
 HEADLINES = {
     "model": "The checkpoint is at fault, or this vLLM cannot load it.",
-    "card": "This kind of card lacks a kernel or a resource.",
+    "card": "This kind of GPU lacks a kernel or a resource.",
     "host": "The machine is at fault.",
     "flags": "The settings are at fault.",
     "unknown": "The cause is not known.",
@@ -30,7 +30,7 @@ def diagnose(
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:
-    """Say why vLLM stopped: the model, the card, the host, the flags, or unknown."""
+    """Say why vLLM stopped: the model, the GPU, the host, the flags, or unknown."""
     with command(as_json=as_json, verbose=verbose) as terminal:
         from dropgate.engine.diagnosis.root_cause import root_cause
 

@@ -21,7 +21,7 @@ def doctor(
     ] = False,
     slot: Annotated[str | None, typer.Option(help="Whose engine --boot uses. By default the first.")] = None,
 ) -> None:
-    """Check the site file, this machine's cards and compilers, the services, the disks and the hub token."""
+    """Check the site file, this machine's GPUs and compilers, the services, the disks and the hub token."""
     with command(as_json=as_json, verbose=verbose) as terminal:
         from dropgate.config.site import load_site
         from dropgate.doctor.host_check import examine
@@ -34,7 +34,7 @@ def doctor(
         site = load_site()
         machine, devices = this_machine(site), visible_devices()
         findings = [*discrepancies(site, machine, devices), *examine(site)]
-        chosen = {name: choose_engine(each.engine, on_cpu=machine.card.is_cpu) for name, each in site.slots.items()}
+        chosen = {name: choose_engine(each.engine, on_cpu=machine.spec.is_cpu) for name, each in site.slots.items()}
         engines, report = {name: str(engine) for name, engine in chosen.items()}, None
         if boot:
             from dropgate.doctor.boot_check import check_boot
@@ -61,7 +61,7 @@ def doctor(
             )
             for d in devices
         ]
-        cards = table(("card", "name", "GiB", "free", "capability", "link", "driver"), rows)
+        gpus = table(("GPU", "name", "GiB", "free", "capability", "link", "driver"), rows)
         whole: dict[str, object] = {**data, **details}
         ending = []
         if report:
@@ -74,9 +74,9 @@ def doctor(
             whole,
             plain(f"host    {machine.name} ({machine.role})\nhome    {paths.home()}\ncache   {paths.cache()}"),
             *(plain(f"slot    {name} runs on {engine}") for name, engine in engines.items()),
-            cards
+            gpus
             if devices
-            else plain(f"cards   none; models run on the CPU, in {machine.card.memory_gib:.0f} GiB of memory"),
+            else plain(f"GPUs    none; models run on the CPU, in {machine.spec.memory_gib:.0f} GiB of memory"),
             *findings_view(findings),
             *ending,
             code=Verdict.ERROR.exit_code if any(finding.ends_run for finding in findings) else 0,

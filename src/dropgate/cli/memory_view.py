@@ -1,4 +1,4 @@
-"""A memory plan, drawn as a bar for each card."""
+"""A memory plan, drawn as a bar for each GPU."""
 
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -10,7 +10,7 @@ from dropgate.cli.terminal import plain
 
 if TYPE_CHECKING:
     from dropgate.fit.advice import Change
-    from dropgate.fit.plan import CardMemory, Plan
+    from dropgate.fit.plan import GpuMemory, Plan
 
 BAR_CELLS = 60
 PARTS = (("weights", "█", "blue"), ("vLLM's own", "▓", "magenta"), ("KV cache", "▒", "green"), ("not used", "·", "dim"))
@@ -26,10 +26,10 @@ def plan_view(plan: "Plan", changes: Sequence["Change"]) -> Iterator[RenderableT
     from dropgate.fit.advice import shortfall
 
     each = plan.cards // len(plan.stages)
-    yield plain(f"{plan.precision} weights on {plan.where}, {plan.total_gib:.1f} GiB a card\n")
+    yield plain(f"{plan.precision} weights on {plan.where}, {plan.total_gib:.1f} GiB a GPU\n")
     for index, stage in enumerate(plan.stages):
-        for card in range(index * each, min((index + 1) * each, index * each + 8)):
-            yield plain(f"card {card:<2} ") + _bar(stage)
+        for number in range(index * each, min((index + 1) * each, index * each + 8)):
+            yield plain(f"GPU {number:<2} ") + _bar(stage)
         yield plain(" " * 8) + _legend(stage)
     word, colour = HEADLINES[plan.answer]
     if plan.answer == "impossible":
@@ -56,13 +56,13 @@ def plan_view(plan: "Plan", changes: Sequence["Change"]) -> Iterator[RenderableT
         yield from (plain(f"  {change.flags}  ({change.max_concurrency:,.1f} at once)") for change in changes)
 
 
-def _sizes(memory: "CardMemory") -> list[float]:
+def _sizes(memory: "GpuMemory") -> list[float]:
     used = [memory.weights_gib, memory.activation_gib + memory.runtime_gib + memory.graphs_gib]
     used.append(max(memory.available_kv_gib, 0))
     return [*used, max(memory.total_gib - sum(used), 0)]
 
 
-def _bar(memory: "CardMemory") -> Text:
+def _bar(memory: "GpuMemory") -> Text:
     bar, filled = Text(), 0.0
     for size, (_, mark, colour) in zip(_sizes(memory), PARTS, strict=True):
         filled += size
@@ -71,7 +71,7 @@ def _bar(memory: "CardMemory") -> Text:
     return bar + Text(f" {over:.1f} GiB over" if over > 0.05 else "", "red")
 
 
-def _legend(memory: "CardMemory") -> Text:
+def _legend(memory: "GpuMemory") -> Text:
     entries = zip(_sizes(memory), PARTS, strict=True)
     return Text("  ").join(
         Text.assemble((mark, colour), f" {name} {size:.1f}") for size, (name, mark, colour) in entries

@@ -28,9 +28,9 @@ def fit(
     quantize: Annotated[str | None, typer.Option(help="Plan for the model after conversion: nvfp4 or fp8.")] = None,
     as_json: AsJson = False,
     verbose: Verbose = False,
-    exact: Annotated[bool, typer.Option("--exact", help="Ask vLLM itself, in a dry boot that needs no card.")] = False,
+    exact: Annotated[bool, typer.Option("--exact", help="Ask vLLM itself, in a dry boot that needs no GPU.")] = False,
 ) -> None:
-    """Plan a model's memory on a card, as vLLM would. vLLM's own flags may follow MODEL."""
+    """Plan a model's memory on a GPU, as vLLM would. vLLM's own flags may follow MODEL."""
     with command(as_json=as_json, verbose=verbose) as terminal:
         from dataclasses import replace
 
@@ -74,7 +74,7 @@ def size(
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:
-    """List the cards, counts and precisions that hold a load. Give its length with --max-model-len N."""
+    """List the GPUs, counts and precisions that hold a load. Give its length with --max-model-len N."""
     with command(as_json=as_json, verbose=verbose) as terminal:
         from dropgate.config.site import load_site
         from dropgate.fit.obstacles import obstacles
@@ -99,9 +99,9 @@ def size(
             )
             for o in found
         ]
-        headings = ["cards", "weights", "GiB", "requests", "link", "native", "GB/s a card", "watts", "an hour"]
+        headings = ["GPUs", "weights", "GiB", "requests", "link", "native", "GB/s a GPU", "watts", "an hour"]
         load = f"{concurrency:,} request(s) of {setup.length:,} tokens with {_share(headroom):.0%} headroom"
-        title = plain(f"These hold {load}:\n" if found else f"No card in the catalogue holds {load}.")
+        title = plain(f"These hold {load}:\n" if found else f"No GPU in the catalogue holds {load}.")
         listing = [table(headings if prices else headings[:-1], rows)] if found else []
         data = {"options": [o.model_dump() for o in found], "findings": [f.model_dump(mode="json") for f in findings]}
         terminal.answer(data, title, *listing, *findings_view(findings), code=0 if found else 1)
@@ -121,7 +121,7 @@ def _own_gpu(site: "Site") -> str:
     from dropgate.hardware.machine import this_machine
 
     machine = this_machine(site)
-    if machine.card.is_cpu:
+    if machine.spec.is_cpu:
         raise InputError("This machine has no GPU to plan for.", f"Pass --gpu: {', '.join(site.catalogue().gpus)}.")
     return machine.gpu
 
@@ -132,7 +132,7 @@ def _setup(
     from dropgate.checkpoint.companions import read_companions
     from dropgate.checkpoint.config import BadConfigError
     from dropgate.checkpoint.metadata import read_checkpoint, resolve
-    from dropgate.checkpoint.source import parse_reference
+    from dropgate.checkpoint.source import parse_model_ref
     from dropgate.config.flags import Flags
     from dropgate.engine.install.environment import DEFAULT_VERSION, release_of
     from dropgate.fit.releases import Release
@@ -147,7 +147,7 @@ def _setup(
             raise InputError(f"{name} is not a flag of vLLM's.", f"Did you mean {close[0]}?")
     gpu = site.catalogue().find(gpu)
     release = Release(release_of(version or DEFAULT_VERSION["vllm"]))
-    checkpoint = read_checkpoint(resolve(parse_reference(model)), tokenizer=exact)
+    checkpoint = read_checkpoint(resolve(parse_model_ref(model)), tokenizer=exact)
     if not checkpoint.config:
         raise InputError(
             f"{model}: config.json cannot be read: {checkpoint.unreadable.get('config.json', 'there is none')}."

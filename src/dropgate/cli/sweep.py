@@ -31,14 +31,14 @@ def sweep(
 ) -> None:
     """Convert models with several recipes, triage each result, and recommend the smallest that passes."""
     with command(as_json=as_json, verbose=verbose) as terminal:
-        from dropgate.checkpoint.source import parse_reference
+        from dropgate.checkpoint.source import parse_model_ref
         from dropgate.config.site import load_site
         from dropgate.orchestration.starting import start_flow
         from dropgate.outcome.sweep import SweepOutcome
         from dropgate.pipeline.sweep.search import search_hours
 
         search_hours(load_site().sweep, search, budget)  # Refused here, before Prefect is started.
-        folders = [parse_reference(model).is_folder for model in models or ()]
+        folders = [parse_model_ref(model).is_folder for model in models or ()]
         terminal.stage_began("starting Prefect")
         parameters: dict[str, object] = {"models": models, "recipes": recipe, "slot": slot}
         parameters |= {name: value for name, value in (("search", search), ("budget", budget)) if value is not None}
@@ -70,7 +70,7 @@ def sweep(
 def export(
     run: RunId,
     folder: Annotated[Path, typer.Argument(help="A new or empty folder.")],
-    repo: Annotated[str | None, typer.Option(help="Where it will be uploaded, for the card: org/name.")] = None,
+    repo: Annotated[str | None, typer.Option(help="Where it will be uploaded, for the model card: org/name.")] = None,
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:
@@ -82,7 +82,7 @@ def export(
         outcome = export_run(Registry(), run, folder, repo)
         upload = shlex.join(["hf", "upload", repo or "ORG/NAME", str(folder)])
         data = {"path": str(folder.absolute()), "run_id": outcome.run_id, "verdict": outcome.verdict.value}
-        said = f"{outcome.title} is in {folder}. Its card gives the verdict, {outcome.verdict.value}.\nNext: {upload}"
+        said = f"{outcome.title} is in {folder}. Its model card says {outcome.verdict.value}.\nNext: {upload}"
         terminal.answer(data | {"upload": upload}, plain(said))
 
 

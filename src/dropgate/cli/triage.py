@@ -26,7 +26,9 @@ def triage(
     suite: Annotated[str | None, typer.Option(help="A suite's name or file. Only the slot's own promotes.")] = None,
     quantize: Quantize = None,
     no_promote: Annotated[bool, typer.Option("--no-promote", help="Leave production alone on a pass.")] = False,
-    fresh: Annotated[bool, typer.Option("--fresh", help="Ignore stored evidence.")] = False,
+    fresh: Annotated[
+        bool, typer.Option("--fresh", help="Ignore the response cache, and ask every item again.")
+    ] = False,
     vllm_arg: VllmArgs = None,
     base: Base = False,
     here: Here = False,
@@ -75,7 +77,7 @@ def _triage(terminal: Terminal, request: "TriageRequest", detach: bool) -> NoRet
     from dropgate.pipeline.request import plan_job
 
     job = plan_job(request)  # Bad input is refused here, before Prefect is started.
-    terminal.say(f"Triage of {job.reference.name} for slot {job.settings.slot_name}")
+    terminal.say(f"Triage of {job.model_ref.name} for slot {job.settings.slot_name}")
     run_to_verdict(terminal, "triage", job, detach=detach, meanwhile=partial(_head_start, job))
 
 

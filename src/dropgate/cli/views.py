@@ -146,7 +146,7 @@ def _conversion_view(outcome: "Outcome") -> Iterator[RenderableType]:
         yield from list(tasks_view(outcome.against_source))[1:]
     if savings := outcome.savings:
         room = (
-            f"; {savings.kv_room_gained_gib:.1f} GiB more a card for KV cache"
+            f"; {savings.kv_room_gained_gib:.1f} GiB more a GPU for KV cache"
             if (savings.kv_room_gained_gib or 0) > 0.05
             else ""
         )

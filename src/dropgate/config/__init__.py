@@ -1,1 +1,1 @@
-"""What people write: the site, vLLM's flags, the card catalogue, and their own rows and conversations."""
+"""What people write: the site, vLLM's flags, the GPU catalogue, and their own rows and conversations."""

@@ -1,4 +1,4 @@
-"""The cards that dropgate knows, and matching their names as people type them."""
+"""The GPUs that dropgate knows, and matching their names as people type them."""
 
 import functools
 import re
@@ -16,13 +16,13 @@ Origin = Literal["measured", "inferred", "datasheet"]
 _FILLER = {"nvidia", "geforce", "tesla", "gpu", "generation", "edition"}
 
 
-class Card(Section):
+class GpuSpec(Section):
     memory_gib: float = Field(gt=0)
     """The total that CUDA reports, which vLLM multiplies by the utilisation. It is less than nvidia-smi's."""
     compute_capability: float = Field(ge=0)
     memory_origin: Origin = "datasheet"
     nvlink_cards: int = 1
-    """The most cards that NVLink can join."""
+    """The most GPUs that NVLink can join."""
     bandwidth_gb_s: float | None = None
     power_w: float | None = None
     names: tuple[str, ...] = ()
@@ -46,25 +46,25 @@ def _key(name: str) -> str:
 
 class Catalogue(Section):
     format: Literal[1] = 1
-    gpus: dict[str, Card]
+    gpus: dict[str, GpuSpec]
 
     @classmethod
     @functools.cache
     def shipped(cls) -> Self:
         return load_yaml(paths.bundled("configs", "gpus.yaml"), cls)
 
-    def extended(self, cards: Mapping[str, Card]) -> Self:
-        return self.model_copy(update={"gpus": self.gpus | dict(cards)})
+    def extended(self, more: Mapping[str, GpuSpec]) -> Self:
+        return self.model_copy(update={"gpus": self.gpus | dict(more)})
 
     def match(self, name: str) -> str | None:
-        for gpu, card in reversed(self.gpus.items()):
-            if _key(name) in map(_key, (gpu, *card.names)):
+        for gpu, spec in reversed(self.gpus.items()):
+            if _key(name) in map(_key, (gpu, *spec.names)):
                 return gpu
         return None
 
     def find(self, name: str) -> str:
-        """The id of the card that `name` means."""
+        """The id of the GPU that `name` means."""
         if gpu := self.match(name):
             return gpu
-        fix = f"{suggest(name, self.gpus)} Add other cards under gpus in the site file."
+        fix = f"{suggest(name, self.gpus)} Add other GPUs under gpus in the site file."
         raise InputError(f"There is no GPU {name!r} in the catalogue.", fix)

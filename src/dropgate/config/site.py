@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from dropgate import paths
-from dropgate.config.catalogue import Card, Catalogue
+from dropgate.config.catalogue import Catalogue, GpuSpec
 from dropgate.config.files import Section, added_key, load_yaml, suggest
 from dropgate.config.flags import Flags
 from dropgate.config.units import Count, Hours, Points, Seconds
@@ -72,7 +72,7 @@ class Host(Section):
     vllm_args: FlagsField = Flags()
     window: WindowField = None
     free: Command | None = None
-    """A shell command that stops whatever serves on the cards."""
+    """A shell command that stops whatever serves on the GPUs."""
     restore: Command | None = None
     price_per_hour: Positive | None = None
 
@@ -139,7 +139,7 @@ class SlotSampling(Section):
 class Policy(Section):
     gate: Annotated[Literal["default", "strict", "better"], Lower] = "default"
     accept_paths: tuple[Literal["native", "weights-only", "emulated"], ...] = ()
-    """NVFP4 evidence from these kernel paths counts, though production uses another."""
+    """NVFP4 results from these kernel paths count, though production uses another."""
     sweep_promotes: bool = False
     approval: bool = False
     """A pass waits for `promote`."""
@@ -183,7 +183,7 @@ class Slot(Section):
     sampling: SlotSampling = SlotSampling()
     suite: str = "smoke"
     budget: Hours | None = added_key(None)
-    """Of the card, for one triage."""
+    """Of the GPU, for one triage."""
     port: Annotated[int, Field(ge=1, le=65535)] = 8000
     load: Load = Load()
     policy: Policy = Policy()
@@ -305,7 +305,7 @@ class Site(Section):
     watches: tuple[Annotated[Watch, BeforeValidator(lambda v: {"models": v} if isinstance(v, str) else v)], ...] = ()
     notify: Notify = Notify()
     schedules: Schedules = Schedules()
-    gpus: dict[Name, Card] = Field(default_factory=dict)
+    gpus: dict[Name, GpuSpec] = Field(default_factory=dict)
     prices_per_hour: dict[str, Annotated[float, Field(ge=0)]] = Field(default_factory=dict)
 
     @model_validator(mode="after")

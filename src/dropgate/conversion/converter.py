@@ -40,7 +40,7 @@ RUNTIME_GIB = 4
 METHOD = 2
 """Raised when the same order would give other weights, so that what was made before is not taken for them."""
 SECOND_TRIES = {"out of memory": {"sequential_targets": ["Linear"]}, "trac": {"pipeline": "basic"}}
-"""What to change when `oneshot`'s log has these words: smaller pieces on the card, or no tracing of the model."""
+"""What to change when `oneshot`'s log has these words: smaller pieces on the GPU, or no tracing of the model."""
 PROGRESS = re.compile(r"\[dropgate\] ([a-z ]+) (\d+)/(\d+)|\((\d+)/(\d+)\): (?:Calibrating|Propagating)")
 
 
@@ -126,7 +126,7 @@ def check_room(order: Order, folder: Path) -> None:
             raise InfrastructureError(message, "Free some; `dropgate gc` removes old conversions.")
 
 
-def run_converter(order: Order, scratch: Path, log: Path, cards: str) -> Path:
+def run_converter(order: Order, scratch: Path, log: Path, devices: str) -> Path:
     """Returns the folder, under `scratch`, that holds the result."""
     output, steps = scratch / "output", _to_measure(order)
     common = order.job | {
@@ -149,12 +149,12 @@ def run_converter(order: Order, scratch: Path, log: Path, cards: str) -> Path:
             "fused": fused(layout.groups),
             "groups": layout.groups,
         }
-        said = _attempt(job | {"options": {}}, scratch, log, cards)
+        said = _attempt(job | {"options": {}}, scratch, log, devices)
         changes = next((change for words, change in SECOND_TRIES.items() if words in said.lower()), None)
         if changes and "oneshot" in steps:
             progress.say(f"The converter failed ({said}); trying again with {changes}.")
             shutil.rmtree(output, ignore_errors=True)
-            said = _attempt(job | {"options": changes}, scratch, log, cards)
+            said = _attempt(job | {"options": changes}, scratch, log, devices)
         if said:
             fix = f"See {LOG_NAME}. nvfp4a16 needs no model class."
             raise InfrastructureError(f"llm-compressor failed: {said}", fix)
@@ -180,10 +180,14 @@ def _to_measure(order: Order) -> list[str]:
     return steps
 
 
-def _attempt(job: Mapping[str, Any], scratch: Path, log: Path, cards: str) -> str:
+def _attempt(job: Mapping[str, Any], scratch: Path, log: Path, devices: str) -> str:
     """The cause of its failure, or nothing."""
     (scratch / "job.json").write_text(json.dumps(job))
-    own = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": cards, "PYTHONPATH": str(paths.bundled("quant"))}
+    own = {
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+        "CUDA_VISIBLE_DEVICES": devices,
+        "PYTHONPATH": str(paths.bundled("quant")),
+    }
     env = child_environment(own | {"HF_HUB_OFFLINE": "1"})
     with Child(command_for(scratch / "job.json"), env=env, log=log) as converter:
         for phase, reports in groupby(_progress(converter), key=itemgetter(0)):

@@ -25,25 +25,25 @@ def is_convertible(source: Checkpoint, recipe: Recipe) -> bool:
     return recipe.format is NVFP4 and bool(plain.scales) and all(tensor.dtype in FLOATS.values() for tensor in matrices)
 
 
-def obstacles(source: Checkpoint, recipe: Recipe, ignore: Sequence[str], cards: int) -> Iterator[Finding]:
+def obstacles(source: Checkpoint, recipe: Recipe, ignore: Sequence[str], gpus: int) -> Iterator[Finding]:
     layout = Layout(source, recipe, ignore)
     for reason, fix in (*_unreadable(layout), *_unfit(layout)):
         yield block("cannot-convert", reason, fix)
-    yield from check_widths(source, recipe, ignore, cards)
+    yield from check_widths(source, recipe, ignore, gpus)
 
 
-def check_widths(source: Checkpoint, recipe: Recipe, ignore: Sequence[str], cards: int) -> Iterator[Finding]:
+def check_widths(source: Checkpoint, recipe: Recipe, ignore: Sequence[str], gpus: int) -> Iterator[Finding]:
     layout = Layout(source, recipe, ignore)
     for scheme, step in ((name, each.width_step) for name, each in SCHEMES.items() if each.width_step > 1):
         odd = [
-            f"{module} ({matrix.shape[1]}{f' over {cards} cards' if split and cards > 1 else ''})"
+            f"{module} ({matrix.shape[1]}{f' over {gpus} GPUs' if split and gpus > 1 else ''})"
             for module, matrix in layout.plain.matrices.items()
             for split in [SPLIT_BY_INPUT.search(module)]
-            if layout.scheme_of(module) == scheme and matrix.shape[1] % (step * (cards if split else 1))
+            if layout.scheme_of(module) == scheme and matrix.shape[1] % (step * (gpus if split else 1))
         ]
         if odd:
-            message = f"{scheme} needs input widths that are multiples of {step} on each card: {some(odd, 2)}."
-            yield block("cannot-convert", message, "Use fp8, fewer cards, or a recipe that ignores those layers.")
+            message = f"{scheme} needs input widths that are multiples of {step} on each GPU: {some(odd, 2)}."
+            yield block("cannot-convert", message, "Use fp8, fewer GPUs, or a recipe that ignores those layers.")
 
 
 def _unreadable(layout: Layout) -> Iterator[tuple[str, str]]:

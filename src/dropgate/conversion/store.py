@@ -33,12 +33,12 @@ def folder_of(key: str) -> Path:
     return paths.home("conversions") / key
 
 
-def obtain(order: Order, log: Path, take_card: Callable[[], str]) -> tuple[Checkpoint, str, bool]:
-    """The converted checkpoint, its digest, and whether it had to be made. `take_card` gives the cards to use."""
+def obtain(order: Order, log: Path, take_gpus: Callable[[], str]) -> tuple[Checkpoint, str, bool]:
+    """The converted checkpoint, its digest, and whether it had to be made. `take_card` gives the GPUs to use."""
     folder = folder_of(order.key)
     if stored := _stored(folder) or _by_the_first_method(order):
         return *stored, False
-    cards = take_card()  # Before the lock below, as every run does, so that two cannot wait for each other.
+    devices = take_gpus()  # Before the lock below, as every run does, so that two cannot wait for each other.
     with FileLock(f"{folder}.lock"):
         if stored := _stored(folder):
             return *stored, False
@@ -49,7 +49,7 @@ def obtain(order: Order, log: Path, take_card: Callable[[], str]) -> tuple[Check
         scratch.mkdir()
         try:
             with holding(order.source, order.source_digest):
-                output = run_converter(order, scratch, log, cards)
+                output = run_converter(order, scratch, log, devices)
                 digest = _verified_digest(order, read_folder(output))
             manifest = Manifest(
                 digest=digest, source=str(order.source.source), recipe=order.recipe.name, converter=CONVERTER

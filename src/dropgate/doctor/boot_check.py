@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from dropgate import paths
-from dropgate.checkpoint.source import parse_reference
+from dropgate.checkpoint.source import parse_model_ref
 from dropgate.config.flags import Flags
 from dropgate.config.site import Allow, Needs, Slot
 from dropgate.credentials import redact
@@ -83,7 +83,7 @@ def evaluate(launch: Launch, inspection: Inspection, workload: Workload, bench: 
 
 
 def _run_stages(run: StageRunner, job: Job, bench: Bench) -> None:
-    source = run.stage(resolve, job.reference)
+    source = run.stage(resolve, job.model_ref)
     inspection = run.stage(inspect, source, job.settings)
     fitted = run.timed("fit", partial(choose, inspection, job.settings))
     run.leave_if_ended()
@@ -102,7 +102,7 @@ def check_boot(settings: Settings, model: str = MODEL) -> BootReport:
     settings = replace(settings, site=site, slot=slot, flags=Flags(), quantize="none", recipe=None, exact=True)
     smoke = load_suite(paths.bundled("evals", "suites", "smoke.yaml"))
     few = tuple(task.model_copy(update={"items": ITEMS}) for task in smoke.tasks[-2:])
-    job = Job(parse_reference(model), settings, "smoke", smoke.model_copy(update={"tasks": few}), "", {})
+    job = Job(parse_model_ref(model), settings, "smoke", smoke.model_copy(update={"tasks": few}), "", {})
     with tempfile.TemporaryDirectory() as scratch:
         with Bench(Path(scratch)) as bench, suppress(Ended):
             try:

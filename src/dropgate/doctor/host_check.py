@@ -99,4 +99,4 @@ def _windows(site: Site) -> Iterator[Finding]:
     for name, host in site.hosts.items():
         if host.role == "production" and site.is_fleet and not (host.window and host.free):
             lacks = "free and restore commands" if host.window else "window"
-            yield note("production-unused", f"{name} has no {lacks}, so what needs its cards stays inconclusive.")
+            yield note("production-unused", f"{name} has no {lacks}, so what needs its GPUs stays inconclusive.")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
-from dropgate.config.catalogue import Card
+from dropgate.config.catalogue import GpuSpec
 from dropgate.config.flags import Flags
 from dropgate.findings import Finding, hold, note
 from dropgate.hardware.machine import Machine
@@ -29,15 +29,15 @@ def rounds_activations(tensor_names: Iterable[str]) -> bool:
 
 def expected_path(machine: Machine, flags: Flags, tensor_names: Iterable[str]) -> KernelPath:
     """A guess, for where there is no dry boot."""
-    if machine.card.is_cpu:
+    if machine.spec.is_cpu:
         return "emulated"
     forced = flags.text("--linear-backend") == "marlin"
-    return "native" if machine.card.native_fp4 and rounds_activations(tensor_names) and not forced else "weights-only"
+    return "native" if machine.spec.native_fp4 and rounds_activations(tensor_names) and not forced else "weights-only"
 
 
 def flags_to_match(bench: Machine, production: Machine, *, experts: bool) -> Flags:
-    """Makes a Blackwell bench compute what an older production card will. They pin production's kernel too."""
-    if not bench.card.native_fp4 or production.card.native_fp4 or production.card.is_cpu:
+    """Makes a Blackwell bench compute what an older production GPU will. They pin production's kernel too."""
+    if not bench.spec.native_fp4 or production.spec.native_fp4 or production.spec.is_cpu:
         return Flags()
     return Flags.of(linear_backend="marlin", moe_backend="marlin" if experts else None)
 
@@ -50,19 +50,19 @@ def observed_path(kernels: Sequence[str], machine: Machine, w4a4: bool = True) -
 
 def path_of(nvfp4_kernels: Iterable[str], machine: Machine, w4a4: bool) -> KernelPath | None:
     """None for no kernel, or for kernels of several paths."""
-    paths = {_path(kernel.lower(), machine.card, w4a4) for kernel in nvfp4_kernels}
+    paths = {_path(kernel.lower(), machine.spec, w4a4) for kernel in nvfp4_kernels}
     return paths.pop() if len(paths) == 1 else None
 
 
-def _path(kernel: str, card: Card, w4a4: bool) -> KernelPath:
+def _path(kernel: str, spec: GpuSpec, w4a4: bool) -> KernelPath:
     if re.search("emulation|cpu", kernel):
         return "emulated"
-    if re.search("marlin|a16|a=none", kernel) or not card.native_fp4:
+    if re.search("marlin|a16|a=none", kernel) or not spec.native_fp4:
         return "weights-only"
     if re.search("a=(nvfp4|float4)|flashinferb12xexperts|hadamard", kernel):  # Whatever the checkpoint has.
         return "native"
     # Humming's experts keep 16-bit activations, and so do its linear layers before sm_120.
-    declined = "humming" in kernel and ("experts" in kernel or card.compute_capability < 12)
+    declined = "humming" in kernel and ("experts" in kernel or spec.compute_capability < 12)
     return "native" if w4a4 and not declined else "weights-only"
 
 
@@ -72,8 +72,8 @@ def judge_path(
     if (seen and seen == wanted) or seen in accepted:
         yield note("kernel-path", f"NVFP4 ran on {DESCRIBED[seen]}; {production} will use {DESCRIBED[wanted]}.")
         return
-    where = {"native": "a Blackwell card", "weights-only": "Hopper, or Blackwell with Marlin", "emulated": "a CPU"}
-    fix = f"Evaluate it on {where[wanted]}" if wanted else "Evaluate it on production's card"
+    where = {"native": "a Blackwell GPU", "weights-only": "Hopper, or Blackwell with Marlin", "emulated": "a CPU"}
+    fix = f"Evaluate it on {where[wanted]}" if wanted else "Evaluate it on production's GPU"
     yield hold(
         "kernel-path",
         f"NVFP4 ran on {DESCRIBED[seen]}, and {production} will use {DESCRIBED[wanted]}, which answers differently.",

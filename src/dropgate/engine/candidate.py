@@ -92,7 +92,7 @@ class Candidate(Frozen):
         return self.model_copy(update={"digest": whole, "own_digest": own, "companions": companions})
 
     @property
-    def reference(self) -> str:
+    def model_ref(self) -> str:
         return f"{self.model}@{self.commit}" if self.commit else self.model
 
     @property

@@ -1,4 +1,4 @@
-"""The dry boot: vLLM builds a model for a named card, with no card and no weights. `dry/` is its inside."""
+"""The dry boot: vLLM builds a model for a named GPU, with no GPU and no weights. `dry/` is its inside."""
 
 import json
 import os
@@ -14,7 +14,7 @@ import psutil
 from dropgate import paths
 from dropgate.checkpoint.companions import ADAPTERS, Companions, at_folders
 from dropgate.checkpoint.metadata import Checkpoint
-from dropgate.config.catalogue import Card
+from dropgate.config.catalogue import GpuSpec
 from dropgate.config.flags import Flags
 from dropgate.engine.diagnosis.causes import AGAIN
 from dropgate.engine.diagnosis.root_cause import RootCause, root_cause
@@ -89,18 +89,18 @@ class Answer(Frozen):
         return cause if cause and cause.fault in ("model", "card", "flags") else None
 
 
-def dry_boot(engine: Engine, gpu: str, card: Card, *questions: Question) -> list[Answer]:
+def dry_boot(engine: Engine, gpu: str, spec: GpuSpec, *questions: Question) -> list[Answer]:
     """Never raises for trouble of its own: the answer then has a failure that is no refusal."""
     code = [path.read_text(encoding="utf-8") for path in sorted(INSIDE.glob("*.py"))]
     variables = {
         name: value for name, value in os.environ.items() if name.startswith(("VLLM_", "CUDA_HOME", "CUDA_PATH"))
     }
-    context = (code, engine.model_dump(), gpu, card.compute_capability, round(card.memory_gib), variables)
+    context = (code, engine.model_dump(), gpu, spec.compute_capability, round(spec.memory_gib), variables)
     keys = [fingerprint(context, _identity(question)) for question in questions]
     new = {key: question for key, question in zip(keys, questions, strict=True) if _recall(key) is None}
     if new:
-        progress.say(f"Asking {engine} about {gpu}, with no card and no weights.")
-        for key, answer in zip(new, _ask(engine, gpu, card, list(new.values())), strict=True):
+        progress.say(f"Asking {engine} about {gpu}, with no GPU and no weights.")
+        for key, answer in zip(new, _ask(engine, gpu, spec, list(new.values())), strict=True):
             if answer.measured or answer.refusal:
                 paths.write_atomically(_memo(key), answer.model_dump_json())
             else:
@@ -128,7 +128,7 @@ def _recall(key: str) -> Answer | None:
     return read_stored(_memo(key), Answer) or _unanswered.get(key)
 
 
-def _ask(engine: Engine, gpu: str, card: Card, questions: Sequence[Question]) -> list[Answer]:
+def _ask(engine: Engine, gpu: str, spec: GpuSpec, questions: Sequence[Question]) -> list[Answer]:
     try:
         python, said = engine_python(engine), "There is no Python beside its executable."
     except DropgateError as error:
@@ -138,8 +138,8 @@ def _ask(engine: Engine, gpu: str, card: Card, questions: Sequence[Question]) ->
         answers = [scratch / str(number) / "answer.json" for number in range(len(questions))]
         if python:
             name = f"NVIDIA {gpu.removeprefix('NVIDIA ').upper().replace('-', ' ')}"
-            facts = {"name": name, "capability": card.compute_capability, "memory_bytes": int(card.memory_gib * GIB)}
-            job = {"card": None if card.is_cpu else facts, "orders": list(map(_order, questions, answers))}
+            facts = {"name": name, "capability": spec.compute_capability, "memory_bytes": int(spec.memory_gib * GIB)}
+            job = {"gpu": None if spec.is_cpu else facts, "orders": list(map(_order, questions, answers))}
             (scratch / "job.json").write_text(json.dumps(job))
             said = _run(python, engine, scratch, LIMIT_S * len(questions))
         silent = Answer(failure=Failure(step="start", log=said))
@@ -186,7 +186,7 @@ def _run(python: Path, engine: Engine, scratch: Path, limit_s: float) -> str:
     (scratch / "libcuda.so.1").symlink_to(libc)
     env = compiler_settings(engine) | {"VLLM_CACHE_ROOT": str(paths.cache("vllm"))} | child_environment()
     env |= {"PYTHONPATH": str(scratch), "HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1", "NO_COLOR": "1"}
-    env["CUDA_VISIBLE_DEVICES"] = ""  # It hides real cards, and keeps vLLM from swapping Triton for a placeholder.
+    env["CUDA_VISIBLE_DEVICES"] = ""  # It hides real GPUs, and keeps vLLM from swapping Triton for a placeholder.
     for variable, first in (("LD_LIBRARY_PATH", scratch), ("PATH", python.parent)):
         env[variable] = os.pathsep.join(filter(None, (str(first), env.get(variable))))
     with Child([python, "-P", "-m", "dropgate_dry", scratch / "job.json"], env=env, log=scratch / "log") as inside:

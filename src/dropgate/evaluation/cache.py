@@ -1,4 +1,4 @@
-"""Evidence on this host: every reply as it arrives, what boots and probes showed, and the engine's deaths."""
+"""This host's response cache: every reply as it arrives, what boots and probes showed, and the engine's crashes."""
 
 import secrets
 import sqlite3
@@ -24,7 +24,7 @@ T = TypeVar("T")
 M = TypeVar("M", bound=BaseModel)
 FORMAT = 1
 REHEARSAL = "-rehearsal"
-"""A rehearsal keeps its replies apart, and only until its verdict: the incumbent's own are what it is held against."""
+"""A rehearsal keeps its replies apart, and only until its verdict: the incumbent's own are what it is compared with."""
 SCHEMA = f"""
 PRAGMA journal_mode = WAL;
 CREATE TABLE IF NOT EXISTS replies (evidence TEXT, request TEXT, reply TEXT, PRIMARY KEY (evidence, request));
@@ -44,7 +44,7 @@ class Crashes(Frozen):
 
 
 def cache_key(candidate: Candidate, machine: Machine) -> str:
-    """Replies are reused only under the same candidate, kind of card, driver and variables; a request's key adds the
+    """Replies are reused only under the same candidate, kind of GPU, driver and variables; a request's key adds the
     prompt."""
     return fingerprint(candidate.id, machine.gpu, machine.driver, *filter(None, [shaping_variables()]))[:32]
 

@@ -1,4 +1,4 @@
-"""How many tokens a workload takes, known before a card is."""
+"""How many tokens a workload takes, known before a GPU is."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress

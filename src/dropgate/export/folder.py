@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dropgate.checkpoint import hub
 from dropgate.checkpoint.metadata import Checkpoint, front_matter, resolve
-from dropgate.checkpoint.source import parse_reference
+from dropgate.checkpoint.source import parse_model_ref
 from dropgate.engine.candidate import Candidate
 from dropgate.errors import DropgateError, InfrastructureError, InputError
 from dropgate.export.model_card import model_card
@@ -56,7 +56,7 @@ def _weights(registry: Registry, outcome: Outcome, candidate: Candidate) -> Chec
 
 def _source_files(candidate: Candidate) -> dict[str, Path]:
     try:
-        source = resolve(parse_reference(candidate.reference))
+        source = resolve(parse_model_ref(candidate.model_ref))
         names = [name for name in source.files if name == "README.md" or TERMS.fullmatch(name)]
         return {name: hub.download(source, name) if source.commit else Path(source.name, name) for name in names}
     except DropgateError as error:

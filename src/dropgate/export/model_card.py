@@ -24,7 +24,7 @@ CARRIED_OVER = ("license", "license_name", "license_link", "language", "pipeline
 def model_card(
     outcome: Outcome, checkpoint: Checkpoint, theirs: Mapping[str, object], repo: str | None, terms: Sequence[str]
 ) -> str:
-    """`theirs` is the front matter of the source's card, and `terms` the files of its licence."""
+    """`theirs` is the front matter of the source's model card, and `terms` the files of its licence."""
     candidate = outcome.candidate
     assert candidate and candidate.conversion
     conversion, forms = candidate.conversion, _forms(checkpoint)
@@ -33,7 +33,7 @@ def model_card(
     front |= {"base_model": name, "base_model_relation": "quantized"} if candidate.commit else {}
     front["tags"] = ["vllm", "compressed-tensors", *(form.lower() for form in ("NVFP4", "FP8") if form in forms)]
     at = f"(https://huggingface.co/{name}/tree/{candidate.commit}), at commit {candidate.commit}"
-    licence = theirs.get("license_name") or theirs.get("license") or "not stated in the source's card"
+    licence = theirs.get("license_name") or theirs.get("license") or "not stated in the source's model card"
     facts = {
         "Source": f"[{text(name)}]{at}"
         if candidate.commit
@@ -84,7 +84,7 @@ def _tested(outcome: Outcome, candidate: Candidate) -> Iterator[str]:
     )
     if path := next((said for known, said in DESCRIBED.items() if known and known == outcome.kernel_path), None):
         yield (
-            f"NVFP4 ran on **{path}**. Blackwell cards round activations to NVFP4 too, and older cards do not, so a "
+            f"NVFP4 ran on **{path}**. Blackwell GPUs round activations to NVFP4 too, and older GPUs do not, so a "
             "score on one path does not show the other's."
         )
     if outcome.against_source:
@@ -95,7 +95,7 @@ def _tested(outcome: Outcome, candidate: Candidate) -> Iterator[str]:
         if not outcome.whole:
             yield "The run stopped once its verdict was certain, so these figures are rough, and lean towards it."
         if any(finding.code == "reference-is-fp8" for finding in outcome.findings):
-            yield "The source was too large for the card, and was run in FP8."
+            yield "The source was too large for the GPU, and was run in FP8."
     else:
         yield "It was not scored against its source."
     if drift := outcome.drift:

@@ -1,1 +1,1 @@
-"""Memory arithmetic: what vLLM will report for a model on a card. Pure, and quick to import."""
+"""Memory arithmetic: what vLLM will report for a model on a GPU. Pure, and quick to import."""

@@ -13,21 +13,21 @@ from dropgate.fit.weights import unmeasured
 from dropgate.runtime.values import Frozen
 
 USEFUL_LENGTH = 2048
-MORE_CARDS = (2, 4, 8, 16)
+MORE_GPUS = (2, 4, 8, 16)
 
 
 class Change(Frozen):
     flags: str
     max_model_len: int
     max_concurrency: float
-    cards: int = Field(default=1, exclude=True)
+    gpus: int = Field(default=1, exclude=True)
 
 
 def shortfall(plan: Plan) -> str:
     if plan.available_kv_gib <= 0:
         budget = plan.available_kv_gib + plan.weights_gib + plan.activation_gib + plan.runtime_gib + plan.graphs_gib
         return (
-            f"The weights take {plan.weights_gib:.1f} GiB a card and vLLM's own work "
+            f"The weights take {plan.weights_gib:.1f} GiB a GPU and vLLM's own work "
             f"{budget - plan.available_kv_gib - plan.weights_gib:.1f} GiB; {plan.where} gives it {budget:.1f} GiB."
         )
     return (
@@ -60,7 +60,7 @@ def smallest_changes(setup: Setup) -> list[Change]:
                 flags=" ".join(steps),
                 max_model_len=plan.max_model_len,
                 max_concurrency=plan.max_concurrency,
-                cards=plan.cards,
+                gpus=plan.cards,
             )
             found.append((others, change))
             if plan.max_model_len == setup.length and len(steps) == 1 and changed.cards > setup.cards:
@@ -68,10 +68,10 @@ def smallest_changes(setup: Setup) -> list[Change]:
     return [change for _, change in found][:8]
 
 
-def spread(setup: Setup, cards: int) -> Setup:
-    """Over that many cards: tensor parallelism as far as the model and one machine allow, then a pipeline."""
-    for tensor in (count for count in (8, 4, 2, 1) if cards % count == 0):
-        spread_out = setup.with_flags(tensor_parallel_size=tensor, pipeline_parallel_size=cards // tensor)
+def spread(setup: Setup, gpus: int) -> Setup:
+    """Over that many gpus: tensor parallelism as far as the model and one machine allow, then a pipeline."""
+    for tensor in (count for count in (8, 4, 2, 1) if gpus % count == 0):
+        spread_out = setup.with_flags(tensor_parallel_size=tensor, pipeline_parallel_size=gpus // tensor)
         if not any(finding.code == "impossible-layout" for finding in make_plan(spread_out).findings):
             break
     return spread_out
@@ -89,14 +89,14 @@ def layout_flags(setup: Setup) -> str:
 
 
 def _variants(setup: Setup) -> Iterator[tuple[list[str], Setup]]:
-    on_gpu = not setup.card.is_cpu
-    counts = [setup.cards, *(count for count in MORE_CARDS if count > setup.cards and on_gpu)]
+    on_gpu = not setup.spec.is_cpu
+    counts = [setup.cards, *(count for count in MORE_GPUS if count > setup.cards and on_gpu)]
     precisions = [None, *(smaller_precisions(setup) if on_gpu else ())]
     caches = [False, *([True] if setup.cache_width > 1 and on_gpu else [])]
-    for cards, precision, fp8_cache in product(counts, precisions, caches):
+    for gpus, precision, fp8_cache in product(counts, precisions, caches):
         changed, steps = setup, []
-        if cards > setup.cards:
-            changed = spread(replace(unmeasured(setup), nvlink=None), cards)
+        if gpus > setup.cards:
+            changed = spread(replace(unmeasured(setup), nvlink=None), gpus)
             steps.append(layout_flags(changed))
         if precision:
             changed = replace(unmeasured(changed), convert=precision)

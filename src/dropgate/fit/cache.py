@@ -21,7 +21,7 @@ class Page:
 
 @dataclass(frozen=True)
 class Layout:
-    """On one card."""
+    """On one GPU."""
 
     block_bytes: float
     groups: tuple[Page, ...]
@@ -60,14 +60,14 @@ def layouts(setup: Setup) -> list[Layout]:
 def _tokens_in_flight(setup: Setup) -> int:
     if not setup.release.counts_queued_batches:
         return setup.batch_tokens
-    overlapped = not setup.card.is_cpu and "--no-async-scheduling" not in setup.flags
+    overlapped = not setup.spec.is_cpu and "--no-async-scheduling" not in setup.flags
     return setup.batch_tokens * (setup.pipeline_parallel + overlapped)
 
 
 def _pages(setup: Setup) -> list[tuple[int, Page]]:
     model = setup.architecture
     on_cpu = 16 if model.parts(LatentAttention) else 128
-    tokens = setup.flags.count("--block-size") or (on_cpu if setup.card.is_cpu else setup.release.block_tokens)
+    tokens = setup.flags.count("--block-size") or (on_cpu if setup.spec.is_cpu else setup.release.block_tokens)
     parts = [(index, part) for index, layer in enumerate(model.layers) for part in layer]
     state = max((_state_bytes(setup, part) for part in model.parts(Recurrent)), default=0)
     per_token = max((_token_bytes(setup, part) for _, part in parts), default=0)
@@ -102,9 +102,9 @@ def _state_bytes(setup: Setup, part: Recurrent) -> float:
     if config.family == "nemotron_h" and setup.release.nemotron_state_is_float32:
         declared = config.text.get("mamba_ssm_cache_dtype") or "float32"
     dtype = (setup.flags.text("--mamba-ssm-cache-dtype") or "auto").replace("auto", str(declared))
-    cards = setup.tensor_parallel
-    convolution = part.conv_width(cards) * (part.conv_kernel - 1) * setup.width
-    return convolution + part.heads / cards * part.head_size * part.state_size * WIDTHS.get(dtype, setup.width)
+    gpus = setup.tensor_parallel
+    convolution = part.conv_width(gpus) * (part.conv_kernel - 1) * setup.width
+    return convolution + part.heads / gpus * part.head_size * part.state_size * WIDTHS.get(dtype, setup.width)
 
 
 def _groups(setup: Setup, pages: list[tuple[int, Page]]) -> list[list[tuple[int, Page]]]:

@@ -34,7 +34,7 @@ class Attention:
 
 @dataclass(frozen=True)
 class LatentAttention:
-    """MLA: one small vector a token, which every card keeps whole."""
+    """MLA: one small vector a token, which every GPU keeps whole."""
 
     heads: int
     query_rank: int
@@ -74,9 +74,9 @@ class Recurrent:
     groups: int
     conv_kernel: int
 
-    def conv_width(self, cards: int = 1) -> int:
-        groups = self.groups if self.groups % cards == 0 else cards
-        return (self.heads * self.head_size + 2 * groups * self.state_size) // cards
+    def conv_width(self, gpus: int = 1) -> int:
+        groups = self.groups if self.groups % gpus == 0 else gpus
+        return (self.heads * self.head_size + 2 * groups * self.state_size) // gpus
 
     def shapes(self, hidden: int) -> Shapes:
         inner = self.heads * self.head_size

@@ -9,7 +9,7 @@ from dropgate.runtime.values import Frozen
 
 class Measured(Frozen):
     weights_bytes: tuple[int, ...]
-    """On one card of each pipeline stage, as is `block_bytes`."""
+    """On one GPU of each pipeline stage, as is `block_bytes`."""
     block_bytes: tuple[int, ...]
     request_blocks: dict[int, int]
     """By a request's length, in order: the length asked for, the longest allowed, and steps of about 9%."""

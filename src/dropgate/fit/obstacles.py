@@ -16,23 +16,23 @@ def obstacles(setup: Setup) -> Iterator[Finding]:
 
 
 def _split(setup: Setup) -> Iterator[Finding]:
-    model, cards = setup.architecture, setup.tensor_parallel
+    model, gpus = setup.architecture, setup.tensor_parallel
     heads = {p.heads for layer in model.layers for p in layer if isinstance(p, Attention | LatentAttention | Recurrent)}
     kv_heads = {part.kv_heads for part in model.parts(Attention)}
     sliced = () if "--enable-expert-parallel" in setup.flags else model.parts(Experts)
     widths = {part.width for part in (*model.parts(Mlp), *sliced)}
     fix = "Choose a --tensor-parallel-size that divides it, or use --pipeline-parallel-size."
-    uneven = [f"{count} attention heads" for count in heads if count % cards]
-    uneven += [f"{count} KV heads" for count in kv_heads if count % cards and cards % count]
-    uneven += [f"An MLP of width {width}" for width in widths if width % cards]
+    uneven = [f"{count} attention heads" for count in heads if count % gpus]
+    uneven += [f"{count} KV heads" for count in kv_heads if count % gpus and gpus % count]
+    uneven += [f"An MLP of width {width}" for width in widths if width % gpus]
     scale_block = model.config.quantization.get("weight_block_size")
     tile = scale_block[0] if isinstance(scale_block, list) and scale_block else None
     tile = GROUP if setup.weight_format is NVFP4 else tile
     if uneven:
-        yield block("impossible-layout", f"{uneven[0]} cannot be split over {cards} cards.", fix)
-    elif cards > 1 and isinstance(tile, int) and (cut := [w for w in widths if w % tile == 0 and w // cards % tile]):
-        message = f"An MLP of width {cut[0]} over {cards} cards would cut its quantisation blocks of {tile}."
-        yield block("impossible-layout", message, "Use fewer cards, or --enable-expert-parallel for experts.")
+        yield block("impossible-layout", f"{uneven[0]} cannot be split over {gpus} GPUs.", fix)
+    elif gpus > 1 and isinstance(tile, int) and (cut := [w for w in widths if w % tile == 0 and w // gpus % tile]):
+        message = f"An MLP of width {cut[0]} over {gpus} GPUs would cut its quantisation blocks of {tile}."
+        yield block("impossible-layout", message, "Use fewer GPUs, or --enable-expert-parallel for experts.")
     if setup.pipeline_parallel > len(model.layers):
         yield block("impossible-layout", f"{len(model.layers)} layers cannot fill {setup.pipeline_parallel} stages.")
 
@@ -45,7 +45,7 @@ def _length(setup: Setup) -> Iterator[Finding]:
 
 
 def _format(setup: Setup) -> Iterator[Finding]:
-    stored, asked, card = setup.model.stored, setup.flags.text("--quantization"), setup.card
+    stored, asked, spec = setup.model.stored, setup.flags.text("--quantization"), setup.spec
     wanted = setup.convert or (asked if asked == FP8.name else None)
     if stored and wanted and stored.kind != wanted:
         yield block("impossible-format", f"The checkpoint is already {stored.name}, so it cannot become {wanted}.")
@@ -56,17 +56,17 @@ def _format(setup: Setup) -> Iterator[Finding]:
         and asked.startswith(("awq", "gptq", "compressed", "model"))
     ):
         yield block("impossible-format", f"--quantization {asked} needs a checkpoint in that format, and this is not.")
-    if card.is_cpu:
+    if spec.is_cpu:
         return
     if setup.precision and (weights := setup.precision.format):
-        if card.compute_capability < (least := weights.least_capability):
+        if spec.compute_capability < (least := weights.least_capability):
             needs = f"{setup.precision.name} needs compute capability {least}"
-            yield block("impossible-format", f"{needs}; {setup.gpu} has {card.compute_capability}.")
-        elif card.compute_capability < weights.native_capability:
+            yield block("impossible-format", f"{needs}; {setup.gpu} has {spec.compute_capability}.")
+        elif spec.compute_capability < weights.native_capability:
             yield note("weights-only", f"{setup.gpu} has no {weights.name} arithmetic; it runs the weights only.")
-    if setup.flags.text("--kv-cache-dtype") == NVFP4.name and not card.native_fp4:
-        yield block("impossible-format", f"An NVFP4 KV cache needs a Blackwell card, and {setup.gpu} is not one.")
-    if setup.flags.text("--dtype") == "bfloat16" and card.compute_capability < 8:
+    if setup.flags.text("--kv-cache-dtype") == NVFP4.name and not spec.native_fp4:
+        yield block("impossible-format", f"An NVFP4 KV cache needs a Blackwell GPU, and {setup.gpu} is not one.")
+    if setup.flags.text("--dtype") == "bfloat16" and spec.compute_capability < 8:
         yield block("impossible-format", f"{setup.gpu} has no bfloat16.", "Use --dtype float16.")
 
 
@@ -75,12 +75,12 @@ def _link(setup: Setup) -> Iterator[Finding]:
         yield warn(
             "no-nvlink",
             f"{setup.tensor_parallel} x {setup.gpu} have no NVLink, so tensor parallelism crosses PCIe in every layer.",
-            "Prefer one card or --pipeline-parallel-size.",
+            "Prefer one GPU or --pipeline-parallel-size.",
         )
-    if setup.release.fills_the_card and "--gpu-memory-utilization" not in setup.flags and not setup.card.is_cpu:
+    if setup.release.fills_the_gpu and "--gpu-memory-utilization" not in setup.flags and not setup.spec.is_cpu:
         message = f"The plan is for --gpu-memory-utilization {setup.utilization:g}, which a triage passes."
-        yield note("utilisation-assumed", message, "Left unset, this vLLM takes all but a GiB or two of the card.")
-    if setup.utilization >= 0.95 and not setup.card.is_cpu:
+        yield note("utilisation-assumed", message, "Left unset, this vLLM takes all but a GiB or two of the GPU.")
+    if setup.utilization >= 0.95 and not setup.spec.is_cpu:
         message = f"At a utilisation of {setup.utilization:g}, vLLM has run out of memory after passing its own check."
         yield warn("little-headroom", message, "Use 0.92, or a lower --max-num-seqs.")
 

@@ -46,19 +46,19 @@ def _sampler(setup: Setup) -> float:
 
 
 def _forward(setup: Setup) -> float:
-    model, cards = setup.architecture, setup.tensor_parallel
+    model, gpus = setup.architecture, setup.tensor_parallel
     widest = max((part.activation_width() for layer in model.layers for part in layer), default=0)
-    elements = setup.batch_tokens * (widest / cards + HIDDEN_COPIES * model.hidden)
+    elements = setup.batch_tokens * (widest / gpus + HIDDEN_COPIES * model.hidden)
     for latent in model.parts(LatentAttention)[:1]:
         # MLA sets aside room to expand a chunk of the context again.
         chunk = min(max(8 * setup.length, 64 * setup.sequences), 65536)
-        elements += chunk * latent.heads / cards * (latent.plain_size + latent.value_size)
+        elements += chunk * latent.heads / gpus * (latent.plain_size + latent.value_size)
     return elements * setup.width
 
 
 def _expert_workspace(setup: Setup) -> float:
     for experts in setup.architecture.parts(Experts)[:1]:
-        if setup.weight_format is MXFP4 and 9 <= setup.card.compute_capability < 12:
+        if setup.weight_format is MXFP4 and 9 <= setup.spec.compute_capability < 12:
             return 0  # Those kernels route and multiply in one call.
         hidden = experts.latent or setup.architecture.hidden
         width = experts.width / (1 if "--enable-expert-parallel" in setup.flags else setup.tensor_parallel)
@@ -77,12 +77,12 @@ def _encoder(setup: Setup, stage: range) -> float:
 
 
 def _runtime_gib(setup: Setup) -> float:
-    """Memory that torch does not count: kernels and, between linked cards, communication buffers."""
-    if setup.card.is_cpu:
+    """Memory that torch does not count: kernels and, between linked GPUs, communication buffers."""
+    if setup.spec.is_cpu:
         return RUNTIME_GIB["cpu"]
     if setup.pipeline_parallel > 1 and setup.tensor_parallel == 1:
         return RUNTIME_GIB["pipeline"]
-    hopper = setup.card.compute_capability >= 9
+    hopper = setup.spec.compute_capability >= 9
     alone = RUNTIME_GIB["hopper" if hopper else "older"]
     if setup.tensor_parallel == 1 or not setup.linked:
         return alone
@@ -91,7 +91,7 @@ def _runtime_gib(setup: Setup) -> float:
 
 def _graph_gib(setup: Setup, stage: range) -> float:
     counted = setup.release.counts_graphs(new_runner=setup.new_runner)
-    if not counted or "--enforce-eager" in setup.flags or setup.card.is_cpu:
+    if not counted or "--enforce-eager" in setup.flags or setup.spec.is_cpu:
         return 0
     largest = 1024 if setup.architecture.config.family == "gpt_oss" else min(2 * setup.sequences, 512)
     return (GRAPH_POOL_GIB + GRAPH_GIB_PER_LAYER * len(stage)) * min(largest / 512, 1.6)

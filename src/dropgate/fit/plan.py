@@ -21,7 +21,7 @@ BYTES_PER_SCORED_LOGIT = 12
 """A prompt's logits, their float32 log-softmax, and the comparison that ranks them."""
 
 
-class CardMemory(Frozen):
+class GpuMemory(Frozen):
     total_gib: float
     weights_gib: float
     activation_gib: float
@@ -37,8 +37,8 @@ class CardMemory(Frozen):
         return self.available_kv_gib - self.needed_kv_gib
 
 
-class Plan(CardMemory):
-    """The memory figures are those of the card with least to spare."""
+class Plan(GpuMemory):
+    """The memory figures are those of the GPU with least to spare."""
 
     fits: bool
     """The best guess, also where the answer is marginal."""
@@ -59,7 +59,7 @@ class Plan(CardMemory):
     gpu: str
     cards: int
     precision: str
-    stages: tuple[CardMemory, ...]
+    stages: tuple[GpuMemory, ...]
     findings: tuple[Finding, ...]
     host: str = ""
     exact: bool = False
@@ -77,7 +77,7 @@ class Plan(CardMemory):
 def make_plan(setup: Setup) -> Plan:
     findings = tuple(obstacles(setup))
     cache = _layouts(setup)
-    stages = [_card_memory(setup, stage, layout) for stage, layout in zip(setup.stages(), cache, strict=True)]
+    stages = [_gpu_memory(setup, stage, layout) for stage, layout in zip(setup.stages(), cache, strict=True)]
     tightest = min(stages, key=lambda stage: stage.spare_gib)
     error_gib = _error_gib(setup, tightest)
     blocks = _blocks(stages, cache, 0)
@@ -122,13 +122,13 @@ def _layouts(setup: Setup) -> Sequence[AnyLayout]:
     return [MeasuredLayout(size, setup.measured.request_blocks) for size in setup.measured.block_bytes]
 
 
-def _card_memory(setup: Setup, stage: range, layout: AnyLayout) -> CardMemory:
+def _gpu_memory(setup: Setup, stage: range, layout: AnyLayout) -> GpuMemory:
     weights, extra = weight_bytes(setup, stage), overhead(setup, stage)
-    available = setup.card.memory_gib * GIB * setup.utilization - weights - sum(extra)
+    available = setup.spec.memory_gib * GIB * setup.utilization - weights - sum(extra)
     if asked := setup.flags.count("--kv-cache-memory-bytes"):  # It overrides the utilisation.
-        available = min(asked, setup.card.memory_gib * GIB * 0.99 - weights - sum(extra))
-    return CardMemory(
-        total_gib=setup.card.memory_gib,
+        available = min(asked, setup.spec.memory_gib * GIB * 0.99 - weights - sum(extra))
+    return GpuMemory(
+        total_gib=setup.spec.memory_gib,
         weights_gib=weights / GIB,
         activation_gib=extra.activation_bytes / GIB,
         runtime_gib=extra.runtime_bytes / GIB,
@@ -138,7 +138,7 @@ def _card_memory(setup: Setup, stage: range, layout: AnyLayout) -> CardMemory:
     )
 
 
-def _blocks(stages: list[CardMemory], cache: Sequence[AnyLayout], less_gib: float) -> int:
+def _blocks(stages: list[GpuMemory], cache: Sequence[AnyLayout], less_gib: float) -> int:
     """Every stage gets as many as the one with fewest."""
     each = [
         (s.available_kv_gib - less_gib) * GIB / c.block_bytes
@@ -160,7 +160,7 @@ def _largest_length(setup: Setup, layout: AnyLayout, blocks: int) -> int:
     return bisect.bisect_right(range(1, setup.max_length + 1), blocks, key=layout.blocks_for)
 
 
-def _error_gib(setup: Setup, memory: CardMemory) -> float:
+def _error_gib(setup: Setup, memory: GpuMemory) -> float:
     """Wide enough to hold the logged cases, and wider for releases and features of which there is no log."""
     seen = CALIBRATED[0] <= setup.release.number <= CALIBRATED[1] and not setup.sees_images
     modelled = memory.activation_gib + memory.runtime_gib + memory.graphs_gib
@@ -173,13 +173,13 @@ def _error_gib(setup: Setup, memory: CardMemory) -> float:
     return max(error - slack, 0) if "--kv-cache-memory-bytes" in setup.flags else error
 
 
-def _scored_tokens(setup: Setup, memory: CardMemory) -> int:
+def _scored_tokens(setup: Setup, memory: GpuMemory) -> int:
     reserved = memory.weights_gib + memory.activation_gib + memory.runtime_gib + memory.graphs_gib
     unreserved_gib = memory.total_gib - reserved - max(memory.available_kv_gib, 0)
     return max(int(unreserved_gib / 2 * GIB / (setup.architecture.vocabulary * BYTES_PER_SCORED_LOGIT)), 0)
 
 
-def _surely_too_large(setup: Setup, memory: CardMemory) -> bool:
+def _surely_too_large(setup: Setup, memory: GpuMemory) -> bool:
     """Weights read from headers are a fact, even where the rest is a guess."""
     may_shrink = setup.precision is None and "--quantization" in setup.flags
     return (setup.model.from_headers or setup.measured is not None) and memory.weights_gib / (

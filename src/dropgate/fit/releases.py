@@ -16,7 +16,7 @@ class Release:
         return 0.92 if self.number >= (0, 20) else 0.9
 
     @property
-    def fills_the_card(self) -> bool:
+    def fills_the_gpu(self) -> bool:
         """With no utilisation given, it grows the KV cache into all that it measures as free. 0.32 does not."""
         return self.number >= (0, 35)
 
@@ -65,7 +65,7 @@ class Release:
         return self.number >= (0, 29)
 
     @property
-    def doubles_batch_on_large_cards(self) -> bool:
+    def doubles_batch_on_large_gpus(self) -> bool:
         return self.number >= (0, 28)
 
     @property

@@ -1,4 +1,4 @@
-"""A model, a card, a release and flags, with every default resolved as vLLM would."""
+"""A model, a GPU, a release and flags, with every default resolved as vLLM would."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -7,7 +7,7 @@ from functools import cached_property
 from dropgate.checkpoint.config import Json, ModelConfig, main_config, reading_config
 from dropgate.checkpoint.headers import Tensor
 from dropgate.checkpoint.metadata import Checkpoint
-from dropgate.config.catalogue import Card
+from dropgate.config.catalogue import GpuSpec
 from dropgate.config.flags import COUNTS, PLACEMENT, Flags
 from dropgate.config.schemes import NVFP4, TARGET_FORMATS, Format
 from dropgate.errors import InputError
@@ -86,14 +86,14 @@ class Model:
 class Setup:
     model: Model
     gpu: str
-    card: Card
+    spec: GpuSpec
     release: Release
     flags: Flags
     nvlink: bool | None = None
-    """None: as far as this kind of card allows."""
+    """None: as far as this kind of GPU allows."""
     convert: str | None = None
     measured: Measured | None = None
-    """It holds for this model, card, layout and precision. Nothing else may change under it."""
+    """It holds for this model, GPU, layout and precision. Nothing else may change under it."""
     weights_scale: float = 1
     """The measured weights over the estimated, for layouts and precisions that were not measured."""
 
@@ -122,7 +122,7 @@ class Setup:
 
     @property
     def linked(self) -> bool:
-        return self.tensor_parallel <= self.card.nvlink_cards if self.nvlink is None else self.nvlink
+        return self.tensor_parallel <= self.spec.nvlink_cards if self.nvlink is None else self.nvlink
 
     @property
     def length(self) -> int:
@@ -172,19 +172,19 @@ class Setup:
 
     @property
     def _large(self) -> bool:
-        return self.card.memory_gib >= 70 and "a100" not in self.gpu
+        return self.spec.memory_gib >= 70 and "a100" not in self.gpu
 
     @property
     def batch_tokens(self) -> int:
-        doubled = self.card.memory_gib >= 160 and self.release.doubles_batch_on_large_cards
-        default = 2048 if self.card.is_cpu or not self._large else 16384 if doubled else 8192
+        doubled = self.spec.memory_gib >= 160 and self.release.doubles_batch_on_large_gpus
+        default = 2048 if self.spec.is_cpu or not self._large else 16384 if doubled else 8192
         return self.flags.count("--max-num-batched-tokens") or (
             self.measured.batch_tokens if self.measured else default
         )
 
     @property
     def sequences(self) -> int:
-        default = 128 if self.card.is_cpu else 1024 if self._large else 256
+        default = 128 if self.spec.is_cpu else 1024 if self._large else 256
         return self.flags.count("--max-num-seqs") or (self.measured.sequences if self.measured else default)
 
     @property
@@ -192,7 +192,7 @@ class Setup:
         """Capturing CUDA graphs takes a block of recurrent state for each sequence."""
         if self.measured:
             return self.measured.block_a_sequence
-        return bool(self.architecture.parts(Recurrent)) and not self.card.is_cpu and "--enforce-eager" not in self.flags
+        return bool(self.architecture.parts(Recurrent)) and not self.spec.is_cpu and "--enforce-eager" not in self.flags
 
     @cached_property
     def new_runner(self) -> bool:

@@ -1,4 +1,4 @@
-"""What vLLM logs as "Model loading took", for one card of a pipeline stage."""
+"""What vLLM logs as "Model loading took", for one GPU of a pipeline stage."""
 
 import math
 from dataclasses import replace
@@ -50,7 +50,7 @@ def _estimated_bytes(setup: Setup, stage: range) -> float:
 
 
 def _size(setup: Setup, lot: Lot) -> float:
-    if setup.card.is_cpu and setup.weight_format is NVFP4:  # The CPU kernel unpacks them.
+    if setup.spec.is_cpu and setup.weight_format is NVFP4:  # The CPU kernel unpacks them.
         unpacked = 2 * setup.width if lot.module.endswith("weight_packed") else 1
         return lot.fixed_bytes * unpacked + lot.elements * setup.width
     # Headers already show a stored quantisation.
@@ -60,29 +60,29 @@ def _size(setup: Setup, lot: Lot) -> float:
 
 
 def _share(setup: Setup, lot: Lot) -> float:
-    cards = setup.tensor_parallel
+    gpus = setup.tensor_parallel
     if lot.role == "experts":
-        return 1 / (cards * setup.data_parallel)
+        return 1 / (gpus * setup.data_parallel)
     if lot.role == "copied" or (lot.role == "tower" and setup.architecture.config.family == "gemma4"):
         return 1
     layer = () if lot.layer is None else setup.architecture.layers[lot.layer]
     attention = next((part for part in layer if isinstance(part, Attention)), None)
     if attention is None or lot.role not in ("kv", "qkv"):
-        return 1 / cards
-    kv = max(attention.kv_heads / cards, 1)  # With more cards than KV heads, each still needs a whole one.
+        return 1 / gpus
+    kv = max(attention.kv_heads / gpus, 1)  # With more GPUs than KV heads, each still needs a whole one.
     if lot.role == "kv":
         return kv / attention.kv_heads
-    return (attention.heads / cards + 2 * kv) / (attention.heads + 2 * attention.kv_heads)
+    return (attention.heads / gpus + 2 * kv) / (attention.heads + 2 * attention.kv_heads)
 
 
 def _expert_padding(setup: Setup) -> float:
-    """MXFP4 kernels round a card's expert width up to 128 and the hidden size to 256; Triton's, the width to 64."""
+    """MXFP4 kernels round a GPU's expert width up to 128 and the hidden size to 256; Triton's, the width to 64."""
     experts = setup.architecture.parts(Experts)
     if not (experts and setup.weight_format is MXFP4):
         return 1
     width = experts[0].width / (1 if "--enable-expert-parallel" in setup.flags else setup.tensor_parallel)
     hidden = setup.architecture.hidden
-    if setup.card.compute_capability == 9 and setup.release.hopper_mxfp4_is_tritons:
+    if setup.spec.compute_capability == 9 and setup.release.hopper_mxfp4_is_tritons:
         return math.ceil(width / 64) * 64 / width
     return math.ceil(width / 128) * 128 / width * math.ceil(hidden / 256) * 256 / hidden
 

@@ -1,4 +1,4 @@
-"""While a worker's card is held, the weights of the next triage in its queues are pulled and scanned."""
+"""While a worker's GPU is held, the weights of the next triage in its queues are pulled and scanned."""
 
 import json
 import os
@@ -57,7 +57,7 @@ def fetch_for(parameters: Mapping[str, Any]) -> None:
                 sys.exit(f"Not fetched: {finding.message}")
         return staged.value
 
-    inspection = passed(inspect(resolve(job.reference).value, settings))
+    inspection = passed(inspect(resolve(job.model_ref).value, settings))
     has_baseline, checkpoint = baseline_test(settings, Registry(settings.site)), inspection.checkpoint
     if job.may_move and best_host(inspection, settings, has_baseline) is not settings.machine:
         sys.exit("Not fetched: it is work for another host.")

@@ -7,7 +7,7 @@ from typing import Literal
 
 from dropgate.checkpoint import hub
 from dropgate.checkpoint.metadata import read_checkpoint
-from dropgate.checkpoint.source import Reference, Source
+from dropgate.checkpoint.source import ModelRef, Source
 from dropgate.config.site import Watch
 from dropgate.errors import DropgateError, InputError
 from dropgate.findings import Verdict
@@ -80,10 +80,10 @@ def _handle(
 ) -> tuple[State, str, str | None]:
     if time.time() - head.changed_s < watch.settle:
         return "uploading", "Its last commit is too recent for the upload to be over.", None
-    source = hub.resolve(Reference(name=head.repo, revision=head.commit))
+    source = hub.resolve(ModelRef(name=head.repo, revision=head.commit))
     key = contents(source)
     with suppress(InputError):  # A squashed history has lost the earlier commit.
-        if before and contents(hub.resolve(Reference(name=head.repo, revision=before))) == key:
+        if before and contents(hub.resolve(ModelRef(name=head.repo, revision=before))) == key:
             return "unchanged", "The commit leaves the checkpoint as it was.", None
     if found := _verdict(registry, key, slot):
         return found

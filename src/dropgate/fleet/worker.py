@@ -51,7 +51,7 @@ def _keep_telling() -> None:
 
 
 def work(site: Site) -> None:
-    """Two of Prefect's process workers, so that a poll of the hub or a sweep never keeps a triage from the card."""
+    """Two of Prefect's process workers, so that a poll of the hub or a sweep never keeps a triage from the GPU."""
     name, host = site.this_host()
     if name not in site.hosts:
         fix = f"List it under hosts, or set DROPGATE_HOST. {suggest(name, site.hosts) if site.hosts else ''}"
@@ -85,20 +85,20 @@ def work(site: Site) -> None:
         remove_old_automation(client)
     threading.Thread(target=requeue_silent_runs, daemon=True).start()
     threading.Thread(target=_keep_telling, daemon=True).start()
-    cards, errands = queues_of(site, name)
-    threading.Thread(target=keep_looking_ahead, args=(cards,), daemon=True).start()
-    progress.say(f"{name} takes work from: {', '.join(cards + errands)}. Ctrl-C stops it.")
+    for_gpus, errands = queues_of(site, name)
+    threading.Thread(target=keep_looking_ahead, args=(for_gpus,), daemon=True).start()
+    progress.say(f"{name} takes work from: {', '.join(for_gpus + errands)}. Ctrl-C stops it.")
 
     async def both() -> None:
         async with get_client() as client:  # A worker that names a queue which is not there gets no work at all.
-            for queue in cards + errands:
+            for queue in for_gpus + errands:
                 with suppress(ObjectAlreadyExists):
                     await client.create_work_queue(queue, work_pool_name=POOL)
-        lanes = ((name, cards, 1), (f"{name} errands", errands, ERRANDS_AT_ONCE))
+        lanes = ((name, for_gpus, 1), (f"{name} errands", errands, ERRANDS_AT_ONCE))
         workers = [
             ProcessWorker(POOL, queues, called, prefetch_seconds=0.1, limit=limit) for called, queues, limit in lanes
         ]
-        await asyncio.gather(*(worker.start() for worker in workers), _while_unchanged(name, (cards, errands)))
+        await asyncio.gather(*(worker.start() for worker in workers), _while_unchanged(name, (for_gpus, errands)))
 
     _until_stopped(both())
 

@@ -13,7 +13,7 @@ WORTH_RUNS = 3
 
 class Earlier(Frozen):
     """What other models scored on a task. Only runs that answered all of it count: one that stopped early would tell
-    of the first items in the seeded order alone, and the bets must not know that order."""
+    of the first items in the seeded order alone, and the tests must not know that order."""
 
     runs: int = 0
     totals: tuple[float, ...] = ()

@@ -68,11 +68,11 @@ def blind_spots(rules: Sequence[Rule], strictness: Strictness, cared_points: flo
     for rule in (rule for rule in rules if rule.blocking and not rule.relative):
         seen = (isinstance(rule, TaskResult) and rule.detectable_drop) or detectable_drop(rule, strictness)
         if round(seen, 1) > (cared := min(cared_points or allowed_bound(rule, strictness), 99)):
-            blind.append(f"{rule.name} sees {seen:.1f} points, not {cared:g}")
+            blind.append(f"{rule.name} could miss a drop of {seen:.1f} points (it should detect {cared:g})")
     if blind:
         yield warn(
             "cannot-see-drop",
-            f"The suite cannot see as small a drop as the policy cares about: {some(blind, 8)}.",
+            f"Too few items: {some(blind, 8)}.",
             "Give those tasks more items and narrower margins: half the drop takes four times the items.",
         )
 

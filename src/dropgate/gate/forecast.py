@@ -1,6 +1,6 @@
 """What the gate will say of a whole task, known early.
 
-An outcome holds when all of its conditions do, so each condition gets a bet at the outcome's full level and all must
+An outcome holds when all of its conditions do, so each condition gets a test at the outcome's full level and all must
 be won (an intersection-union test). Two conditions involve the root of T, the sum of squared differences. The root
 lies under its tangent, which makes each of them follow from a statement about a plain mean.
 """
@@ -9,8 +9,8 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from dropgate.gate.betting import Bet, Hints
 from dropgate.gate.paired import ALPHA, Z
+from dropgate.gate.sequential import Hints, SequentialTest
 from dropgate.gate.task import MOST_CUT_SHARE, Cause, Rule, Score, Strictness, allowed_bound, with_benefit_of_doubt
 
 TANGENT_AT_FLIP_SHARE = 0.2
@@ -49,7 +49,7 @@ class _OfDrop:
 
 
 def can_forecast(rule: Rule) -> bool:
-    """Bets need bounded values of equal weight. Likelihood is neither, so it is always run whole."""
+    """Sequential tests need bounded values of equal weight. Likelihood is neither, so it is always run whole."""
     return rule.blocking and not rule.relative and not rule.weighted
 
 
@@ -78,39 +78,43 @@ class Forecast:
         few_cut: list[Condition] = [(lambda score, _: -score.cut_thinking, -MOST_CUT_SHARE, -1)] * may_cut
         failing = {"below-floor": [_past_floor(rule, -rule.sign)], "regression": _regressed(rule, fail_level)}
         self._outcomes = {
-            cause: _bets(rule, [*failing[cause], *few_cut], fail_alpha, outlook)
+            cause: _tests(rule, [*failing[cause], *few_cut], fail_alpha, outlook)
             for cause in ways_to_fail(rule, paired=paired)
         }
         if pass_alpha and can_forecast(rule):
             passing = [*_passing(rule, paired, strictness, pass_margins), *few_cut]
-            self._outcomes[""] = _bets(rule, passing, pass_alpha, outlook)
+            self._outcomes[""] = _tests(rule, passing, pass_alpha, outlook)
         self._any_right = False
         self.known: Cause | None = None
         """Why it will fail; empty when it will pass; None while that is open."""
 
     @property
     def progress_to_fail(self) -> float:
-        return max((min(bet.progress for _, bet in bets) for cause, bets in self._outcomes.items() if cause), default=0)
+        return max(
+            (min(test.progress for _, test in tests) for cause, tests in self._outcomes.items() if cause), default=0
+        )
 
     def see(self, score: Score, baseline: Score | None, expected: float = 0) -> None:
         """`expected` is this item's, as in the outlook."""
         theirs = baseline or score
         at_best = with_benefit_of_doubt(self._rule, score, theirs)
         self._any_right |= not self._rule.is_worst(score.value)
-        for cause, bets in self._outcomes.items():
-            for measure, bet in bets:
+        for cause, tests in self._outcomes.items():
+            for measure, test in tests:
                 guess = measure.guess(theirs.value, expected) if isinstance(measure, _OfDrop) else 0
-                bet.see(measure(at_best if cause else score, theirs), guess)
-            if self.known is None and (cause or self._any_right) and all(bet.won for _, bet in bets):
+                test.see(measure(at_best if cause else score, theirs), guess)
+            if self.known is None and (cause or self._any_right) and all(test.won for _, test in tests):
                 self.known = cause
 
 
-def _bets(rule: Rule, conditions: list[Condition], alpha: float, outlook: Outlook) -> list[tuple[Measure, Bet]]:
+def _tests(
+    rule: Rule, conditions: list[Condition], alpha: float, outlook: Outlook
+) -> list[tuple[Measure, SequentialTest]]:
     def hints(measure: Measure) -> Hints | None:
         return measure.hints(outlook) if outlook and isinstance(measure, _OfDrop) else None
 
     return [
-        (measure, Bet(mean=mean, lowest=low, items=rule.items, alpha=alpha, hints=hints(measure)))
+        (measure, SequentialTest(mean=mean, lowest=low, items=rule.items, alpha=alpha, hints=hints(measure)))
         for measure, mean, low in conditions
     ]
 

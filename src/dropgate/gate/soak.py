@@ -9,7 +9,7 @@ from dropgate.runtime.values import Frozen
 
 MOST_ERRORS_SHARE = 0.001
 MOST_GROWTH_SHARE = 0.1
-MOST_CARD_GROWTH_GIB = 2
+MOST_GPU_GROWTH_GIB = 2
 REFUSED = "refused"
 SETTLED_S = 3600
 """Caches still fill in a shorter soak, so growth there is only a warning."""
@@ -44,7 +44,7 @@ class Soak(Frozen):
     def of(cls, rounds: Sequence[Round]) -> "Soak":
         checks = [each.kl for each in rounds if each.kl is not None]
         last_boot = max((index + 1 for index, each in enumerate(rounds) if each.death), default=0)
-        memory, cards = (
+        memory, gpus = (
             _early_and_late([getattr(each, name) for each in rounds[last_boot:]]) for name in ("memory_gib", "card_gib")
         )
         return cls(
@@ -55,7 +55,7 @@ class Soak(Frozen):
             drift_checks=len(checks),
             worst_kl=max(checks, default=None),
             memory_growth_percent=100 * (memory[1] / memory[0] - 1) if memory[0] else 0,
-            card_growth_gib=cards[1] - cards[0],
+            card_growth_gib=gpus[1] - gpus[0],
         )
 
 
@@ -68,11 +68,10 @@ def _early_and_late(values: Sequence[float]) -> tuple[float, float]:
 
 def judge_soak(rounds: Sequence[Round]) -> Iterator[Finding]:
     soak, log = Soak.of(rounds), "See engine.log and soak.jsonl in the run."
-    if deaths := sorted((each for each in rounds if each.death), key=lambda each: not each.crashed):
-        message = (
-            f"The engine died {len(deaths)} time(s) in the soak; after {deaths[0].elapsed_s:.0f} s: {deaths[0].death}"
-        )
-        yield block("engine-died", message, log) if deaths[0].crashed else hold("engine-died", message, log)
+    if crashes := sorted((each for each in rounds if each.death), key=lambda each: not each.crashed):
+        worst = crashes[0]
+        message = f"The engine died {len(crashes)} time(s) in the soak; after {worst.elapsed_s:.0f} s: {worst.death}"
+        yield block("engine-died", message, log) if worst.crashed else hold("engine-died", message, log)
     if soak.errors:
         total, first = (
             sum(soak.requests.values()) - soak.requests.get(REFUSED, 0),
@@ -88,7 +87,7 @@ def judge_soak(rounds: Sequence[Round]) -> Iterator[Finding]:
         yield warn(
             "soak-errors", f"vLLM refused {refused:,} of the soak's prompts as bad requests.", "Check load.prompts."
         )
-    if soak.memory_growth_percent > 100 * MOST_GROWTH_SHARE or soak.card_growth_gib > MOST_CARD_GROWTH_GIB:
-        grown = f"{soak.memory_growth_percent:+.0f}% on the host and {soak.card_growth_gib:+.1f} GiB on the cards"
+    if soak.memory_growth_percent > 100 * MOST_GROWTH_SHARE or soak.card_growth_gib > MOST_GPU_GROWTH_GIB:
+        grown = f"{soak.memory_growth_percent:+.0f}% on the host and {soak.card_growth_gib:+.1f} GiB on the GPUs"
         message = f"After it had warmed up, the engine's memory grew: {grown}."
         yield hold("memory-growth", message, log) if soak.seconds >= SETTLED_S else warn("memory-growth", message, log)

@@ -99,8 +99,8 @@ class Gate:
         budget could yet outrank a fail.
 
         An item counts only when no side's score for it is `UNASKED`. A side that is `awaited` holds nothing up and
-        decides nothing, but keeps its share of the levels, so that a fail without it is one with it too. The bets use a
-        side's scores if it has them all, and `earlier` runs with them, unless that gives None."""
+        decides nothing, but keeps its share of the levels, so that a fail without it is one with it too. The tests use
+        a side's scores if it has them all, and `earlier` runs with them, unless that gives None."""
         self.order = schedule(rules, seed)
         self.strictness = strictness
         self._scores: dict[tuple[str, int], Score] = {}

@@ -1,1 +1,1 @@
-"""Machines, and the cards that this one really has."""
+"""Machines, and the GPUs that this one really has."""

@@ -1,4 +1,4 @@
-"""Where a machine's real cards differ from what the site and the catalogue say of them."""
+"""Where a machine's real GPUs differ from what the site and the catalogue say of them."""
 
 from collections.abc import Iterator, Sequence
 
@@ -18,15 +18,15 @@ def discrepancies(site: Site, machine: Machine, devices: Sequence[Device]) -> It
     if not devices:
         return
     listed = site.catalogue().gpus.get(machine.gpu)
-    entry = f"{{memory_gib: {machine.card.memory_gib:.2f}, compute_capability: {machine.card.compute_capability}}}"
+    entry = f"{{memory_gib: {machine.spec.memory_gib:.2f}, compute_capability: {machine.spec.compute_capability}}}"
     if listed is None:
         yield note("card-unlisted", f"{machine.gpu} is not in the catalogue.", f"Add it under gpus as {entry}.")
-    elif abs(listed.memory_gib / machine.card.memory_gib - 1) > 0.01:
-        message = f"{machine.gpu} is listed at {listed.memory_gib:.2f} GiB and has {machine.card.memory_gib:.2f}."
+    elif abs(listed.memory_gib / machine.spec.memory_gib - 1) > 0.01:
+        message = f"{machine.gpu} is listed at {listed.memory_gib:.2f} GiB and has {machine.spec.memory_gib:.2f}."
         yield warn("card-differs", message, f"Replace it under gpus with {entry}.")
     for device in devices:
         if device.free_gib < (1 - BUSY_SHARE) * device.memory_gib:
-            yield warn("card-busy", f"Card {device.index} has {device.memory_gib - device.free_gib:.1f} GiB in use.")
+            yield warn("card-busy", f"GPU {device.index} has {device.memory_gib - device.free_gib:.1f} GiB in use.")
 
 
 def _fitting(machine: Machine) -> str:

@@ -1,4 +1,4 @@
-"""Watching the cards' temperature, throttling and memory errors while they are held."""
+"""Watching the GPUs' temperature, throttling and memory errors while they are held."""
 
 import threading
 from collections.abc import Iterator, Sequence
@@ -21,21 +21,21 @@ class Health(Frozen):
     corrected_errors: int = 0
     uncorrected_errors: int = 0
     used_gib: float = 0
-    """At the last sample, over all cards."""
+    """At the last sample, over all GPUs."""
 
     def findings(self, host: str) -> Iterator[Finding]:
         """They are about the host, so none of them counts against a candidate."""
         if self.throttled_samples > THROTTLED_SHARE * self.samples:
             share = self.throttled_samples / self.samples
-            message = f"A card of {host} was throttled {share:.0%} of the time, and reached {self.hottest_c:.0f} C."
+            message = f"A GPU of {host} was throttled {share:.0%} of the time, and reached {self.hottest_c:.0f} C."
             yield warn("card-throttled", message, "Check its cooling and power supply. This says nothing of the model.")
         if self.corrected_errors:
-            yield warn("card-errors", f"The cards of {host} corrected {self.corrected_errors:,} memory errors.")
+            yield warn("card-errors", f"The GPUs of {host} corrected {self.corrected_errors:,} memory errors.")
 
     def fault(self, host: str) -> InfrastructureError | None:
-        message = f"The cards of {host} had {self.uncorrected_errors:,} uncorrected memory errors during the run."
+        message = f"The GPUs of {host} had {self.uncorrected_errors:,} uncorrected memory errors during the run."
         return (
-            InfrastructureError(message, "Its replies were discarded. Mend the card, and run it again.")
+            InfrastructureError(message, "Its replies were discarded. Mend the GPU, and run it again.")
             if self.uncorrected_errors
             else None
         )
@@ -43,12 +43,12 @@ class Health(Frozen):
 
 class Monitor:
     def __init__(self, visible: str) -> None:
-        self._cards = [int(index) for index in visible.split(",") if index]
+        self._gpus = [int(index) for index in visible.split(",") if index]
         self._first: Sequence[Reading] = ()
         self._over = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
         self.health: Health | None = None
-        """None with no cards."""
+        """None with no GPUs."""
 
     def __enter__(self) -> Self:
         self._sample()
@@ -61,12 +61,12 @@ class Monitor:
         self._sample()
 
     def _watch(self) -> None:
-        while self._cards and not self._over.wait(EVERY_S):
+        while self._gpus and not self._over.wait(EVERY_S):
             self._sample()
 
     def _sample(self) -> None:
         with suppress(InfrastructureError):
-            if readings := read_sensors(self._cards):
+            if readings := read_sensors(self._gpus):
                 self._first, so_far = self._first or readings, self.health or Health()
                 pairs = list(zip(self._first, readings, strict=True))
                 self.health = Health(

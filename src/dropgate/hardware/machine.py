@@ -1,11 +1,11 @@
-"""A host with its card looked up: this machine as it really is, or another as the site describes it."""
+"""A host with its GPU looked up: this machine as it really is, or another as the site describes it."""
 
 import platform
 from pathlib import Path
 
 import psutil
 
-from dropgate.config.catalogue import Card
+from dropgate.config.catalogue import GpuSpec
 from dropgate.config.flags import Flags
 from dropgate.config.site import Host, Site, Slot
 from dropgate.hardware.nvml import visible_devices
@@ -20,14 +20,14 @@ class Machine(Frozen):
     """As the site describes it."""
     in_fleet: bool = False
     gpu: str
-    card: Card
+    spec: GpuSpec
     cards: int = 1
     nvlink: bool = False
     driver: str = ""
     cuda: str = ""
     """The newest CUDA that the driver supports."""
     visible: str = ""
-    """The cards to use, as CUDA_VISIBLE_DEVICES takes them."""
+    """The GPUs to use, as CUDA_VISIBLE_DEVICES takes them."""
 
     @property
     def role(self) -> str:
@@ -42,8 +42,8 @@ def this_machine(site: Site) -> Machine:
     name, host = site.this_host()
     devices = visible_devices()
     if not devices:
-        card = Card(memory_gib=_ram_gib(), compute_capability=0, memory_origin="measured")
-        return Machine(name=name, host=host, in_fleet=site.is_fleet, gpu="cpu", card=card, driver=platform.machine())
+        spec = GpuSpec(memory_gib=_ram_gib(), compute_capability=0, memory_origin="measured")
+        return Machine(name=name, host=host, in_fleet=site.is_fleet, gpu="cpu", spec=spec, driver=platform.machine())
     first = devices[0]
     alike = [device for device in devices if device.name == first.name]
     gpu = site.catalogue().match(first.name)
@@ -54,7 +54,7 @@ def this_machine(site: Site) -> Machine:
         host=host,
         in_fleet=site.is_fleet,
         gpu=gpu or first.name,
-        card=Card.model_validate(known | measured | {"memory_origin": "measured"}),
+        spec=GpuSpec.model_validate(known | measured | {"memory_origin": "measured"}),
         cards=len(alike),
         nvlink=all(device.nvlink for device in alike),
         driver=first.driver,
@@ -64,14 +64,14 @@ def this_machine(site: Site) -> Machine:
 
 
 def described_machine(site: Site, name: str) -> Machine | None:
-    """None when the site does not say which card the host has."""
+    """None when the site does not say which GPU the host has."""
     host = site.hosts[name]
     if host.gpu is None:
         return None
     gpu = site.catalogue().find(host.gpu)
-    card = site.catalogue().gpus[gpu]
+    spec = site.catalogue().gpus[gpu]
     nvlink = host.link == "nvlink"
-    return Machine(name=name, host=host, in_fleet=site.is_fleet, gpu=gpu, card=card, cards=host.cards, nvlink=nvlink)
+    return Machine(name=name, host=host, in_fleet=site.is_fleet, gpu=gpu, spec=spec, cards=host.cards, nvlink=nvlink)
 
 
 def production_machine(site: Site, slot: Slot, here: Machine) -> Machine:

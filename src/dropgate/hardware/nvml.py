@@ -1,4 +1,4 @@
-"""This machine's NVIDIA cards, read through NVML."""
+"""This machine's NVIDIA GPUs, read through NVML."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +18,7 @@ THROTTLING = (
     | pynvml.nvmlClocksEventReasonSwThermalSlowdown
     | pynvml.nvmlClocksEventReasonHwPowerBrakeSlowdown
 )
-"""Not the power cap, which a busy card always reaches."""
+"""Not the power cap, which a busy GPU always reaches."""
 DRIVER_FILES = (Path("/proc/driver/nvidia/version"), Path("/dev/nvidiactl"))
 
 
@@ -43,13 +43,13 @@ class Reading(Frozen):
     used_gib: float
 
 
-def read_sensors(cards: Sequence[int]) -> list[Reading]:
-    """A sensor that a card lacks reads as zero."""
-    if not cards:
+def read_sensors(gpus: Sequence[int]) -> list[Reading]:
+    """A sensor that a GPU lacks reads as zero."""
+    if not gpus:
         return []
     try:
         with _session():
-            return [_reading(pynvml.nvmlDeviceGetHandleByIndex(index)) for index in cards]
+            return [_reading(pynvml.nvmlDeviceGetHandleByIndex(index)) for index in gpus]
     except pynvml.NVMLError as error:
         raise InfrastructureError(f"NVML failed: {error}.") from None
 
@@ -71,7 +71,7 @@ def _reading(handle: Any) -> Reading:
 
 
 def visible_devices() -> list[Device]:
-    """The cards that CUDA_VISIBLE_DEVICES leaves. Empty only where there is no NVIDIA driver at all."""
+    """The GPUs that CUDA_VISIBLE_DEVICES leaves. Empty only where there is no NVIDIA driver at all."""
     try:
         with _session():
             devices = [_device(index) for index in range(pynvml.nvmlDeviceGetCount())]
@@ -93,8 +93,8 @@ def visible_devices() -> list[Device]:
         chosen.append(found[0])
     if not chosen:
         raise InfrastructureError(
-            f"CUDA_VISIBLE_DEVICES={wanted!r} names none of this machine's {len(devices)} card(s).",
-            "Unset it, or name a whole card: the CPU engine is never used on a GPU host.",
+            f"CUDA_VISIBLE_DEVICES={wanted!r} names none of this machine's {len(devices)} GPU(s).",
+            "Unset it, or name a whole GPU: the CPU engine is never used on a GPU host.",
         )
     return chosen
 

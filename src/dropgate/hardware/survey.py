@@ -7,26 +7,26 @@ from dropgate.errors import InputError
 from dropgate.hardware.machine import this_machine
 
 TEMPLATE = """\
-# dropgate's site file. Every host uses the same one; docs/configuration.md explains each key.
+# dropgate's site file. Every host uses the same one; docs/reference/configuration.md explains each key.
 format: 1
 
 hosts:
   {host}:
     role: bench  # Or production, or sandbox. A machine on its own is its own production.
-{cards}
+{GPUs}
   # prod:
   #   role: production
   #   gpu: h100-nvl
   #   cards: 2
   #   link: nvlink
   #   window: 22:00-06:00 UTC  # Nothing runs on production outside it.
-  #   free: systemctl stop dropgate-serve
-  #   restore: systemctl start dropgate-serve
+  #   free: systemctl stop dropgate-serve-{slot}
+  #   restore: systemctl start dropgate-serve-{slot}
 
 slots:
   {slot}:
     suite: standard  # Hours on a GPU, and too slow for a CPU, where smoke is the one to use.
-    needs: {{chat: true}}  # Also context: 32K, tools, json_schema and reasoning.
+    needs: {{chat: true}}  # Also context: 32K, tools, json_schema, reasoning and images.
     policy:
       approval: true  # A pass waits for `dropgate promote RUN`.
     # fallbacks: [--quantization fp8, {{min_context: 16K}}]
@@ -45,11 +45,11 @@ def first_site(slot: str) -> str:
         host, slot = checked_name(machine.name), checked_name(slot)
     except ValueError as error:
         raise InputError(f"{error}.") from None
-    cards, gpus, gpu = "    # It has no NVIDIA card, so models run on its CPU.", "", machine.gpu
-    if not machine.card.is_cpu:
+    cards, gpus, gpu = "    # It has no NVIDIA GPU, so models run on its CPU.", "", machine.gpu
+    if not machine.spec.is_cpu:
         if gpu not in Site().catalogue().gpus:
-            gpu, card = "own-card", machine.card
-            figures = f"memory_gib: {card.memory_gib:.2f}, compute_capability: {card.compute_capability}"
+            gpu, spec = "own-gpu", machine.spec
+            figures = f"memory_gib: {spec.memory_gib:.2f}, compute_capability: {spec.compute_capability}"
             gpus = f"\ngpus:\n  {gpu}: {{{figures}, memory_origin: measured, names: [{json.dumps(machine.gpu)}]}}\n"
         cards = f"    gpu: {gpu}\n    cards: {machine.cards}\n    link: {'nvlink' if machine.nvlink else 'pcie'}"
     return TEMPLATE.format(host=host, slot=slot, cards=cards, gpus=gpus)

@@ -59,7 +59,7 @@ def find_target(settings: Settings, url: str | None, registry: Registry, bench: 
     served, key = last_served(settings.slot_name), os.environ.get(API_KEY, "").strip() or "none"
     address = url.rstrip("/").removesuffix("/v1") if url else served and served.url
     if address and is_healthy(endpoint := Endpoint(address, key, settings.slot_name)):
-        bench.lease.take(settings.machine, free_share=0)  # So that no other run frees the cards under it.
+        bench.lease.take(settings.machine, free_share=0)  # So that no other run frees the GPUs under it.
         release = (
             served.release
             if served and not url
@@ -93,8 +93,8 @@ def drive(settings: Settings, target: Target, levels: list[int], seconds: float,
         "results": str(folder / ".results.jsonl"),
     }
     _run(job, target, seconds, folder)
-    by_card = {settings.site.catalogue().match(gpu): price for gpu, price in settings.site.prices_per_hour.items()}
-    price = machine.host.price_per_hour or (by_card[machine.gpu] * machine.cards if machine.gpu in by_card else None)
+    by_gpu = {settings.site.catalogue().match(gpu): price for gpu, price in settings.site.prices_per_hour.items()}
+    price = machine.host.price_per_hour or (by_gpu[machine.gpu] * machine.cards if machine.gpu in by_gpu else None)
     measured = [Level.of(json.loads(line), price) for line in (folder / ".results.jsonl").read_text().splitlines()]
     if all(level.failed == level.requests for level in measured):
         raise InfrastructureError(

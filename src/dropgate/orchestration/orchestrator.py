@@ -81,7 +81,7 @@ def load_flow(name: str) -> Any:
 
 def check_server() -> None:
     if not os.environ.get("PREFECT_API_URL"):
-        raise InputError("This needs a Prefect server.", "Set PREFECT_API_URL; docs/fleet.md says how to run one.")
+        raise InputError("This needs a Prefect server.", "Set PREFECT_API_URL; see docs/how-to/run-a-fleet.md.")
     from prefect import get_client
 
     with get_client(sync_client=True) as client:

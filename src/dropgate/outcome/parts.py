@@ -28,7 +28,7 @@ class Savings(Frozen):
     source_gib: float
     converted_gib: float
     kv_room_gained_gib: float | None
-    """On production's card."""
+    """On production's GPU."""
 
 
 class Difference(Frozen):
@@ -92,7 +92,7 @@ class Boot(Part):
     boot: BootFigures | None = None
     kernel_path: str | None = None
     reused: bool = False
-    """The verdict rests on stored evidence alone; the candidate was not booted."""
+    """The verdict rests on cached results alone; the candidate was not booted."""
 
 
 class CacheKeys(Part):
@@ -121,7 +121,7 @@ class Endurance(Part):
     soak: Soak | None = None
     health: Health | None = None
     card_held_s: float | None = None
-    """Without any wait for the card."""
+    """Without any wait for the GPU."""
 
 
 class Delivery(Part):

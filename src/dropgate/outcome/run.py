@@ -113,7 +113,7 @@ class Outcome(
         return shlex.join(words)
 
     def again(self) -> dict[str, Any]:
-        """The flow's parameters for the same commit, on the evidence gathered so far."""
+        """The flow's parameters for the same commit, on the replies gathered so far."""
         pinned = {"model": f"{self.model}@{self.commit}"} if self.commit else {}
         return self.parameters | ({"fresh": False} | pinned if self.kind == "triage" else {})
 

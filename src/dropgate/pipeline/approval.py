@@ -10,9 +10,9 @@ from dropgate.gate.explain import certain_losses
 from dropgate.orchestration.deployments import find_deployment
 from dropgate.orchestration.orchestrator import load_flow
 from dropgate.outcome.run import Outcome
+from dropgate.pipeline.criteria import criteria_of
 from dropgate.pipeline.regrading import graded_as_today
 from dropgate.pipeline.settings import site_as_it_is_now
-from dropgate.pipeline.terms import terms_of
 from dropgate.registry.outbox import deliver_abandoned
 from dropgate.registry.promotion import alias, weights
 from dropgate.registry.store import Registry
@@ -40,21 +40,21 @@ def approvable(registry: Registry, run_id: str, accept: str | None) -> Outcome:
     return outcome
 
 
-def on_current_terms(outcome: Outcome, site: Site) -> bool:
-    same = outcome.whole and outcome.terms == terms_of(site.slots[site.slot_name(outcome.slot)], site)
+def on_current_criteria(outcome: Outcome, site: Site) -> bool:
+    same = outcome.whole and outcome.terms == criteria_of(site.slots[site.slot_name(outcome.slot)], site)
     if outcome.verdict is Verdict.PASS and any(task.blocking and task.is_worst(task.score) for task in outcome.tasks):
         return False  # An earlier release passed it.
     return same and graded_as_today(outcome, Registry(site))
 
 
 def still_stands(outcome: Outcome, then: Site) -> bool:
-    """Whether no edit since `then` was read has changed the terms, or who may promote. It is asked under the lock."""
+    """Whether no edit since `then` has changed the criteria, or who may promote. It is asked under the lock."""
     now, name = site_as_it_is_now(), outcome.slot
     alias.refuse_sandbox(now)
     _refuse_unknown_bench(outcome, now)
     if name not in then.slots:
         return name not in now.slots
-    return now.slots.get(name) == then.slots[name] and outcome.terms == terms_of(now.slots[name], now)
+    return now.slots.get(name) == then.slots[name] and outcome.terms == criteria_of(now.slots[name], now)
 
 
 def _refuse_unknown_bench(outcome: Outcome, site: Site) -> None:
@@ -76,7 +76,7 @@ def approve(registry: Registry, outcome: Outcome, accept: str | None, by: str | 
 
 
 def triage_again(outcome: Outcome, site: Site, by: str | None, why: str) -> Outcome:
-    """The approval goes along for these very bytes and flags. An acceptance does not: it was of other evidence."""
+    """The approval goes along for these very bytes and flags. An acceptance does not: it was of other results."""
     if outcome.kind != "triage" or outcome.candidate is None:
         raise InputError(why, "Rehearse it again.")
     knew_of = {finding.code for finding in (*outcome.reservations, *certain_losses(outcome.tasks, None, ""))}
@@ -86,5 +86,5 @@ def triage_again(outcome: Outcome, site: Site, by: str | None, why: str) -> Outc
         parameters["here"] = not outcome.commit or "--chat-template" in outcome.candidate.flags
         queue = host_queue(outcome.host) if parameters["here"] else BENCH
         raise ElsewhereError(why, "It is judged again.", queue=queue, flow="triage", parameters=parameters)
-    progress.say(f"{why} It is judged again, on the stored evidence.")
+    progress.say(f"{why} It is judged again, on its cached results.")
     return Outcome.model_validate(load_flow("triage")(**parameters))

@@ -25,7 +25,7 @@ from dropgate.registry.store import Registry
 from dropgate.runtime.values import GIB, Frozen
 
 RUNS_SEARCHED = 20
-ALSO_ON_THE_CARD = ("boot", "probe", "record")
+ALSO_ON_THE_GPU = ("boot", "probe", "record")
 
 
 class TaskCost(Frozen):
@@ -44,7 +44,7 @@ class Cost(Frozen):
     items: int = 0
     download_gib: float = 0
     hours: float | None = None
-    """Of the card, for the whole suite, with none of the candidate's replies stored."""
+    """Of the GPU, for the whole suite, with none of the candidate's replies stored."""
     baseline_items: int = 0
     """That the incumbent would have to answer first. They are in `hours`."""
     paced_by: str | None = None
@@ -55,9 +55,9 @@ class Cost(Frozen):
 
 def cost_of(job: Job) -> Cost:
     job, registry = on_slots_engine(job), Registry(job.settings.site)
-    inspected = inspect(resolve(job.reference).value, job.settings)
+    inspected = inspect(resolve(job.model_ref).value, job.settings)
     inspection, waive = inspected.value, job.settings.slot.waive
-    cost = Cost(model=job.reference.name, suite=job.suite_name, gpu=job.settings.machine.gpu)
+    cost = Cost(model=job.model_ref.name, suite=job.suite_name, gpu=job.settings.machine.gpu)
     if any(finding.ends_run for finding in apply_waivers(inspected.findings, waive)):
         return cost.model_copy(update={"findings": apply_waivers(inspected.findings, waive)})
     if job.may_move:
@@ -78,7 +78,7 @@ def cost_of(job: Job) -> Cost:
     hours = None
     if paced:
         suite_s = seconds_for(workload, thinking, gib, [pace for pace, _ in paced])
-        boot_s = sum(stage.seconds for stage in paced[0][1].stages if stage.name in ALSO_ON_THE_CARD)
+        boot_s = sum(stage.seconds for stage in paced[0][1].stages if stage.name in ALSO_ON_THE_GPU)
         hours = (suite_s * (1 + unanswered / total) + boot_s * (1 + bool(unanswered))) / 3600
         if hours > (settings.slot.budget or hours):
             message = f"It would take about {hours:.2g} h, and the slot's budget is {settings.slot.budget:.3g} h."

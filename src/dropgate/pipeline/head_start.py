@@ -29,7 +29,7 @@ class HeadStart:
 
         def both() -> None:
             try:
-                resolved.set_result(source := inspection.resolve(self.job.reference))
+                resolved.set_result(source := inspection.resolve(self.job.model_ref))
                 inspected.set_result(inspection.inspect(source.value, self.job.settings))
             except Exception as error:
                 (inspected if resolved.done() else resolved).set_exception(error)
@@ -46,7 +46,7 @@ class HeadStart:
         early, self._resolved = self._resolved, None
         if early is None:
             self._inspected = None  # After a first try that failed, it will never come.
-        return early.result() if early else inspection.resolve(self.job.reference)
+        return early.result() if early else inspection.resolve(self.job.model_ref)
 
     def inspect(self, source: Source, settings: Settings) -> Staged[Inspection]:
         """The slot's engine may have turned out to be another."""

@@ -20,7 +20,7 @@ from dropgate.pipeline.stages.exact import exact_plan
 from dropgate.pipeline.stages.inspection import Inspection
 from dropgate.template.rendering import Rendering
 
-MOST_CARDS = 8
+MOST_GPUS = 8
 
 
 def plan_exactly(setup: Setup, checkpoint: Checkpoint, site: Site, version: str | None) -> tuple[Setup, Plan]:
@@ -62,10 +62,10 @@ def to_become(setup: Setup, checkpoint: Checkpoint, kind: str) -> Setup:
     return replace(setup, model=model, convert=kind)
 
 
-def on_card(settings: Settings, gpu: str) -> Settings:
-    """As if this machine had a box of those cards, and were its own production."""
+def on_gpu(settings: Settings, gpu: str) -> Settings:
+    """As if this machine had a box of those GPUs, and were its own production."""
     gpu = settings.site.catalogue().find(gpu)
-    card = settings.site.catalogue().gpus[gpu]
-    machine = Machine(name=gpu, gpu=gpu, card=card, cards=MOST_CARDS, nvlink=card.nvlink_cards > 1)
+    spec = settings.site.catalogue().gpus[gpu]
+    machine = Machine(name=gpu, gpu=gpu, spec=spec, cards=MOST_GPUS, nvlink=spec.nvlink_cards > 1)
     slot, site = settings.slot.model_copy(update={"host": None}), settings.site.model_copy(update={"hosts": {}})
     return replace(settings, site=site, slot=slot, machine=machine, engine=settings.gpu_engine, exact=True)

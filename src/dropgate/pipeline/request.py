@@ -9,13 +9,13 @@ from typing import Any, Literal
 from pydantic import Field
 
 from dropgate.checkpoint.companions import companions_named
-from dropgate.checkpoint.source import Reference, parse_reference
+from dropgate.checkpoint.source import ModelRef, parse_model_ref
 from dropgate.config.flags import Flags
 from dropgate.config.site import Slot, site_path
 from dropgate.evaluation.suite import Suite, find_suite, load_suite
 from dropgate.outcome.run import Outcome
+from dropgate.pipeline.criteria import criteria_of
 from dropgate.pipeline.settings import Settings, load_settings
-from dropgate.pipeline.terms import terms_of
 from dropgate.runtime.values import Frozen
 
 WAITS = "It waits for approval: dropgate promote {run}"
@@ -58,7 +58,7 @@ class TriageRequest(Frozen):
 
 @dataclass(frozen=True)
 class Job:
-    reference: Reference
+    model_ref: ModelRef
     settings: Settings
     suite_name: str
     suite: Suite
@@ -98,7 +98,7 @@ class Job:
             terms=self.terms,
             site_engine=settings.site_engine,
             flow_run_url=flow_run_url,
-            model=self.reference.name,
+            model=self.model_ref.name,
             slot=settings.slot_name,
             suite=self.suite_name,
             engine=str(settings.engine),
@@ -124,10 +124,10 @@ class Job:
 
 
 def plan_job(request: TriageRequest) -> Job:
-    reference, arguments = parse_reference(request.model), request.vllm_args or []
+    model_ref, arguments = parse_model_ref(request.model), request.vllm_args or []
     quantize = "none" if request.adopt else request.quantize
     settings = load_settings(request.slot, arguments, base=request.base, quantize=quantize)
-    terms, slot = terms_of(settings.slot, settings.site), settings.slot
+    terms, slot = criteria_of(settings.slot, settings.site), settings.slot
     if request.adopt:
         slot = slot.model_copy(update={"fallbacks": ()})
     if (hours := request.budget_hours) is not None:
@@ -136,11 +136,11 @@ def plan_job(request: TriageRequest) -> Job:
     path = find_suite(request.suite) if request.suite else own_suite
     barred = bar(settings) or (f"Only the slot's own suite ({slot.suite}) promotes." if path != own_suite else "")
     # Another host would not have this one's files.
-    own_files = reference.is_folder or request.suite not in (None, path.stem) or names_own_files(Flags.parse(arguments))
-    model = reference.name if reference.is_folder else request.model
+    own_files = model_ref.is_folder or request.suite not in (None, path.stem) or names_own_files(Flags.parse(arguments))
+    model = model_ref.name if model_ref.is_folder else request.model
     request = request.model_copy(update={"model": model, "slot": settings.slot_name, "here": request.here or own_files})
     return Job(
-        reference,
+        model_ref,
         replace(settings, slot=slot),
         path.stem,
         load_suite(path),
@@ -166,12 +166,12 @@ def _held_back(request: TriageRequest, slot: Slot) -> str:
 
 
 def names_own_files(flags: Flags) -> bool:
-    return "--chat-template" in flags or any(parse_reference(name).is_folder for name in companions_named(flags))
+    return "--chat-template" in flags or any(parse_model_ref(name).is_folder for name in companions_named(flags))
 
 
 def bar(settings: Settings) -> str:
     production, where = settings.production, settings.site.not_trusted
     reasons = [f"It ran on {where}."] if where else []
-    if settings.machine.card.is_cpu and not production.card.is_cpu:
+    if settings.machine.spec.is_cpu and not production.spec.is_cpu:
         reasons.append(f"It ran on a CPU's engine, which {production.name} does not use.")
     return " ".join(reasons)

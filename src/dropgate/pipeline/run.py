@@ -116,7 +116,7 @@ class Run(StageRunner):
                 self.learn(Course(stage="promote"))
                 self.timed("promote", partial(promoter.promote, self.outcome))
                 self._envelope.keep(self.outcome)
-                self._live.fall_silent()
+                self._live.stop_heartbeat()
                 self._live.send_own_log()
                 self.registry.runs.log(self.outcome, None)
                 self.registry.states.refresh(self.outcome.slot)
@@ -134,7 +134,7 @@ class Run(StageRunner):
         """One that goes on to its promotion is still running: publishing weights may take long."""
         deliver_abandoned(self.registry)
         if not still_runs:
-            self._live.fall_silent()
+            self._live.stop_heartbeat()
         self._live.settle()
         self._learn_id()
         self._envelope.keep(self.outcome)
@@ -144,7 +144,7 @@ class Run(StageRunner):
         return Staged(None, summary, parts=parts)
 
     def _leave_interrupted(self) -> None:
-        self._live.fall_silent()
+        self._live.stop_heartbeat()
         try:
             self._envelope.keep(self.outcome)
             self._envelope.deliver(self.registry)

@@ -27,16 +27,16 @@ class Progress(Frozen):
     deaths: Crashes = Crashes()
 
 
-def fetch_replies(registry: Registry, tally: Tally, evidence: ResponseCache) -> None:
+def fetch_replies(registry: Registry, tally: Tally, cache: ResponseCache) -> None:
     places = (("baseline_evidence", BASELINE_FILE, BASELINE_CRASHES_FILE), ("evidence", items.FILE_NAME, CRASHES_FILE))
     for tag, name, deaths in places:
-        for run in [] if tally.gate.settled else registry.runs.recent(RUNS_SEARCHED, **{tag: evidence.key}):
+        for run in [] if tally.gate.settled else registry.runs.recent(RUNS_SEARCHED, **{tag: cache.key}):
             with (
                 _unless_damaged(f"The replies of run {run.run_id}"),
                 registry.runs.artifact(run.run_id, deaths) as path,
             ):
                 died = Crashes.model_validate_json(path.read_bytes()) if path else Crashes()
-                _take(tally, evidence, Progress(replies=replies_of(registry, run.run_id, name), deaths=died))
+                _take(tally, cache, Progress(replies=replies_of(registry, run.run_id, name), deaths=died))
             if tally.gate.settled:
                 return
 
@@ -48,20 +48,20 @@ def replies_of(registry: Registry, run_id: str, name: str = items.FILE_NAME) -> 
 
 
 @contextmanager
-def sharing(job: Job, registry: Registry, tally: Tally, evidence: ResponseCache) -> Iterator[None]:
+def sharing(job: Job, registry: Registry, tally: Tally, cache: ResponseCache) -> Iterator[None]:
     """In a fleet, goes on from what another host left in MLflow, and leaves this one's replies there as they come."""
     if not job.shares_replies:
         yield
         return
-    name, over = f"progress-{evidence.key}", threading.Event()
+    name, over = f"progress-{cache.key}", threading.Event()
     with suppress(DropgateError), _unless_damaged("The replies that another host left"):
         if not job.fresh and (text := registry.shared.read(name)):
-            _take(tally, evidence, Progress.model_validate_json(text))
+            _take(tally, cache, Progress.model_validate_json(text))
 
     def share() -> None:
         while not over.wait(EVERY_S):
             with suppress(DropgateError):
-                so_far = Progress(replies=evidence.replies(), deaths=evidence.crashes())
+                so_far = Progress(replies=cache.replies(), deaths=cache.crashes())
                 registry.shared.keep(name, so_far.model_dump_json(exclude_defaults=True))
 
     thread = threading.Thread(target=share, daemon=True)
@@ -83,10 +83,10 @@ def _unless_damaged(what: str) -> Iterator[None]:
         progress.say(f"{what} are damaged in MLflow, and are not used.")
 
 
-def _take(tally: Tally, evidence: ResponseCache, theirs: Progress) -> None:
+def _take(tally: Tally, cache: ResponseCache, theirs: Progress) -> None:
     replies = theirs.replies
     if wanted := [request for request in tally.missing() if request.key in replies]:
-        evidence.keep_crashes(theirs.deaths)
-    with evidence.writer() as writer:
+        cache.keep_crashes(theirs.deaths)
+    with cache.writer() as writer:
         writer.keep((request.key, replies[request.key]) for request in wanted)
     tally.add_all((request, replies[request.key]) for request in wanted)

@@ -1,4 +1,4 @@
-"""A run while it runs: its place in MLflow, its pulse, its own log, and the ear for `dropgate cancel`."""
+"""A run while it runs: its place in MLflow, its heartbeat, its own log, and polling for `dropgate cancel`."""
 
 import threading
 import time
@@ -13,13 +13,13 @@ from dropgate.errors import DropgateError
 from dropgate.findings import as_plain_text
 from dropgate.outcome.standing import ENDED, RUNNING, State
 from dropgate.registry.outbox import Envelope
-from dropgate.registry.runs.listing import Pulse
+from dropgate.registry.runs.listing import Heartbeat
 from dropgate.registry.store import Registry
 from dropgate.runtime import cancellation, progress
 from dropgate.runtime.values import fingerprint
 
 RUN_LOG = "run.log"
-PULSE_S = 3
+HEARTBEAT_S = 3
 LAST_WORD_S = 10
 PROGRESS_EVERY_S = 30
 UPLOAD_BYTES_PER_S = 100_000
@@ -54,10 +54,10 @@ class LiveRun:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.fall_silent()
+        self.stop_heartbeat()
         self._scopes.close()
 
-    def fall_silent(self) -> None:
+    def stop_heartbeat(self) -> None:
         """Before its state is written for the last time."""
         self._over.set()
         self._thread.join(LAST_WORD_S)
@@ -69,7 +69,7 @@ class LiveRun:
 
     def withdraw(self) -> None:
         """It turned out to be no run."""
-        self.fall_silent()
+        self.stop_heartbeat()
         with suppress(DropgateError):
             if self.run_id:
                 self._registry.runs.forget(self.run_id)
@@ -101,7 +101,7 @@ class LiveRun:
                 progress.now.note(str(step))
             with suppress(Exception):  # It is tried again.
                 self._beat()
-            wait_s = PULSE_S
+            wait_s = HEARTBEAT_S
 
     def _beat(self) -> None:
         now, runs = progress.now, self._registry.runs
@@ -115,7 +115,7 @@ class LiveRun:
             runs.mark(self.run_id, RUNNING)
         told = {"progress": step.count, "left_s": step.left_s} if step else {}
         place = {"stage": now.stage, "waits_for": now.waits_for, "envelope": self._folder.name, "home": this_home()}
-        runs.pulse(self.run_id, Pulse.model_validate({"at_s": time.time(), **told, **place}))
+        runs.heartbeat(self.run_id, Heartbeat.model_validate({"at_s": time.time(), **told, **place}))
         for path in self._folder.glob("*.log") if is_shared() else ():
             (sent, sent_s), size = self._uploaded.get(path.name, (0, 0)), path.stat().st_size
             if size != sent and time.time() - sent_s > size / UPLOAD_BYTES_PER_S and not self._over.is_set():
@@ -152,7 +152,7 @@ def in_sight(registry: Registry, run_id: str, tags: Mapping[str, str]) -> Iterat
             try:
                 yield
             finally:
-                live.fall_silent()
+                live.stop_heartbeat()
                 live.send_own_log()
                 with suppress(DropgateError):
                     registry.runs.mark(run_id, ENDED.model_copy(update={"why": cancellation.reason()}))

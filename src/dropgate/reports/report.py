@@ -63,7 +63,7 @@ def _marks(task: TaskResult) -> Marks | None:
 
 
 def _memory(plan: Plan) -> list[tuple[str, float, float]]:
-    """Each part's name, GiB and percent of the bar, which is longer than the card where they overflow it."""
+    """Each part's name, GiB and percent of the bar, which is longer than the GPU where they overflow it."""
     parts = {
         "weights": plan.weights_gib,
         "overhead": plan.activation_gib + plan.runtime_gib + plan.graphs_gib,

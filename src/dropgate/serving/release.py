@@ -27,8 +27,8 @@ from dropgate.registry.slots.version import Version
 from dropgate.registry.store import Registry
 from dropgate.runtime.values import Frozen
 
-OTHER_CARD_KL = 0.05
-"""Wider than a rehearsal's limit, since the stored answers come from another card's kernels."""
+OTHER_GPU_KL = 0.05
+"""Wider than a rehearsal's limit, since the stored answers come from another GPU's kernels."""
 NOISE_FACTOR = 10
 
 
@@ -60,7 +60,7 @@ class Release(Frozen):
 
 def prepare_release(registry: Registry, version: Version, settings: Settings) -> Release:
     candidate = registry.models.candidate(version)
-    check_runs_on(candidate.engine, on_cpu=settings.machine.card.is_cpu)
+    check_runs_on(candidate.engine, on_cpu=settings.machine.spec.is_cpu)
     checkpoint = weights.fetch(registry, version, candidate)
     engine_python(candidate.engine)
     with registry.runs.artifact(version.run_id, REFERENCE_FILE) as path:
@@ -102,7 +102,7 @@ async def _answers_as_stored(client: Client, release: Release, policy: Policy) -
     stored = release.imprint
     for part, drift in by_part(stored.samples, await replay(client, stored.samples)).items() if stored else ():
         noise = stored.noise.get(part, 0) if stored else 0
-        if not drift.kl <= (limit := max(OTHER_CARD_KL, NOISE_FACTOR * noise, policy.max_drift_kl or 0)):
+        if not drift.kl <= (limit := max(OTHER_GPU_KL, NOISE_FACTOR * noise, policy.max_drift_kl or 0)):
             return f"Its answers ({part}) are a KL of {drift.kl:.3f} from those on the bench; the limit is {limit:.3f}."
     if stored and stored.thorough:
         return ""

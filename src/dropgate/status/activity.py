@@ -14,7 +14,7 @@ from dropgate.outcome.standing import ENDED, State, in_utc
 from dropgate.registry.hosts import compare_hosts
 from dropgate.registry.live import this_home
 from dropgate.registry.outbox import deliver_abandoned
-from dropgate.registry.runs.listing import Pulse, RunSummary
+from dropgate.registry.runs.listing import Heartbeat, RunSummary
 from dropgate.registry.store import Registry
 from dropgate.runtime.values import Frozen
 
@@ -64,8 +64,8 @@ def bring_up_to_date(registry: Registry) -> None:
     deliver_abandoned(registry)
     for run in list(registry.listing.search(f"tags.state = '{State.RUNNING}'", "tags.verdict IS NULL", own=True)):
         # Its envelope held nothing to deliver, as a sweep's never does.
-        if run.pulse and run.pulse.home == this_home() and run.host == registry.site.this_host()[0]:
-            gone = not (paths.home("outbox") / run.pulse.envelope).exists()
+        if run.heartbeat and run.heartbeat.home == this_home() and run.host == registry.site.this_host()[0]:
+            gone = not (paths.home("outbox") / run.heartbeat.envelope).exists()
             if gone and registry.listing.get(run.run_id).state == State.RUNNING:
                 registry.runs.mark(run.run_id, ENDED.model_copy(update={"why": "It was interrupted"}))
     registry.states.refresh()
@@ -74,7 +74,9 @@ def bring_up_to_date(registry: Registry) -> None:
 def activity(registry: Registry) -> Activity:
     site, live = registry.site, list(registry.listing.search(f"tags.state = '{State.RUNNING}'"))[::-1]
     held_up = {
-        run.run_id: run.pulse.waits_for for run in live if run.pulse and not is_silent(run) and run.kind != "sweep"
+        run.run_id: run.heartbeat.waits_for
+        for run in live
+        if run.heartbeat and not is_silent(run) and run.kind != "sweep"
     }
     running = [_running(run) for run in live if not held_up.get(run.run_id)]
     queued = [Queued(**_named(run), why=f"{run.host}: {why}") for run in live if (why := held_up.get(run.run_id))]
@@ -118,7 +120,7 @@ def queued_for_workers(site: Site) -> list["Order"]:
 
 
 def is_silent(run: RunSummary) -> bool:
-    return time.time() - (run.pulse.at_s if run.pulse else run.started_s) > SILENT_S
+    return time.time() - (run.heartbeat.at_s if run.heartbeat else run.started_s) > SILENT_S
 
 
 def _named(run: RunSummary) -> dict[str, str]:
@@ -126,13 +128,13 @@ def _named(run: RunSummary) -> dict[str, str]:
 
 
 def _running(run: RunSummary) -> Running:
-    pulse, silent = run.pulse or Pulse(at_s=run.started_s), is_silent(run)
+    heartbeat, silent = run.heartbeat or Heartbeat(at_s=run.started_s), is_silent(run)
     return Running(
         **_named(run),
         host=run.host,
-        stage=pulse.stage or "starting",
-        progress=f"silent since {in_utc(pulse.at_s)}" if silent else pulse.progress,
-        left_s=None if silent else pulse.left_s,
+        stage=heartbeat.stage or "starting",
+        progress=f"silent since {in_utc(heartbeat.at_s)}" if silent else heartbeat.progress,
+        left_s=None if silent else heartbeat.left_s,
         started_s=run.started_s,
         silent=silent,
     )

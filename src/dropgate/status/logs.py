@@ -49,7 +49,11 @@ def read_logs(registry: Registry, run: RunSummary, *, follow: bool) -> Iterator[
 
 
 def _grown(registry: Registry, run: RunSummary, shown: dict[str, int]) -> Iterator[tuple[str, bytes]]:
-    if run.pulse and run.pulse.home == this_home() and (folder := paths.home("outbox") / run.pulse.envelope).is_dir():
+    if (
+        run.heartbeat
+        and run.heartbeat.home == this_home()
+        and (folder := paths.home("outbox") / run.heartbeat.envelope).is_dir()
+    ):
         for path in sorted(folder.glob("*.log")):
             with suppress(FileNotFoundError), path.open("rb") as file:  # The run has just ended.
                 file.seek(shown.get(path.name, 0))

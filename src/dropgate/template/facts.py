@@ -54,7 +54,7 @@ class RenderedTemplate:
         return "the template" if origin in (None, "--chat-template") else f"the template in {origin}"
 
     def mend(self, how: str) -> str:
-        return f"In {self.where}, {how}; or pass a mended copy with --chat-template."
+        return f"In {self.where}, {how}; or pass a mended copy with --vllm-arg=--chat-template=FILE."
 
 
 def shared_start(ours: Sequence[object], theirs: Sequence[object]) -> int:

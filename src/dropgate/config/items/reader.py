@@ -215,7 +215,7 @@ def _interpreted(table: Table, items: Sequence[OwnItem], columns: Columns, match
 
 
 def _merged(table: Table, items: Sequence[OwnItem], columns: Columns, suspects: Sequence[str]) -> list[OwnItem]:
-    """A repeated prompt would count twice as evidence. But rows may only seem the same, for want of a column."""
+    """A repeated prompt would count twice. But rows may only seem the same, for want of a column."""
     firsts: dict[tuple[bool, str], tuple[Row, OwnItem]] = {}
     unlike: list[str] = []
 

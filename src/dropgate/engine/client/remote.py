@@ -72,7 +72,7 @@ def usual_key_variable(url: str) -> str | None:
 
 
 class Remote(Client):
-    """Its failures are plain errors of our side: they are no engine's death, and never an answer."""
+    """Its failures are plain errors of our side: they are no engine's crash, and never an answer."""
 
     def __init__(
         self,

@@ -23,7 +23,7 @@ class Rule(NamedTuple):
     topic: Topic = ""
 
 
-ANOTHER_CARD = "Use a card that has this kernel, or a newer vLLM; `dropgate check MODEL --gpu ID` asks about any card."
+ANOTHER_GPU = "Use a GPU that has this kernel, or a newer vLLM; `dropgate check MODEL --gpu ID` asks about any GPU."
 AGAIN = "Export or upload the checkpoint again; if it is new, a newer vLLM may load it."
 
 HOST = (
@@ -32,7 +32,7 @@ HOST = (
         "host",
         r"Free memory on device|Available memory on node|Externally held weights|[Ee]rror in memory profiling"
         r"|busy or unavailable",
-        "Stop whatever else is using the card.",
+        "Stop whatever else is using the GPU.",
     ),
     Rule(
         "host",
@@ -59,7 +59,7 @@ HOST = (
         r"nvcc|[Nn]inja|cuda_home|CUDA_HOME|C(\+\+)? compiler|CppCompileError|Python\.h|/(gcc|cc|g\+\+|c\+\+)'"
         r"|'(gcc|cc|g\+\+)'|FlashInfer requires GPUs with|No supported CUDA architectures|ld: cannot find|NVRTC|nvrtc"
         r"|fatal error: \S+: No such file|cannot find -l|requires CUDA >=",
-        "Install g++, Python's headers and a CUDA toolkit that knows this card; `dropgate doctor` tries them.",
+        "Install g++, Python's headers and a CUDA toolkit that knows this GPU; `dropgate doctor` tries them.",
     ),
     Rule(
         "host",
@@ -70,7 +70,7 @@ HOST = (
         "host",
         r"NCCL|nccl\w+Error|Dist(Backend|Network|Store)Error|[Gg]loo|client socket has timed out|ZMQError|peer access"
         r"|custom_all_reduce|[Pp]lacement group|Timed out waiting for engine",
-        "Check the links between the cards and the network interface; NCCL_DEBUG=INFO says more.",
+        "Check the links between the GPUs and the network interface; NCCL_DEBUG=INFO says more.",
     ),
     Rule(
         "host",
@@ -94,7 +94,7 @@ NO_KERNEL = Rule(
     r"no kernel image|invalid device function|out of resource|OutOfResources|support current device"
     r"|No valid (attention|MLA prefill) backend|MoE backends? (supports the deployment|available)"
     r"|Failed to find a kernel|No compiled \w+|not supported on \.target|requires \.target",
-    ANOTHER_CARD,
+    ANOTHER_GPU,
 )
 """These quote all the settings, so they come before the rules that look for a setting's name."""
 
@@ -111,7 +111,7 @@ FLAGS = (
     Rule(
         "flags",
         OUT_OF_MEMORY.pattern,
-        "Lower --max-model-len or --max-num-seqs, quantise, or use more cards; `dropgate fit` says which will do.",
+        "Lower --max-model-len or --max-num-seqs, quantise, or use more GPUs; `dropgate fit` says which will do.",
         "memory",
     ),
     Rule(
@@ -124,7 +124,7 @@ FLAGS = (
         r"divisible by|not a multiple of tp|% \w*\.?(tp|ep|world)_size|[Tt]ensor[ _]parallel|[Pp]ipeline parallelism"
         r"|[Ee]xpert parallel|context[ -]parallel|not aligned with the quantized|required GPUs exceeds|TP shard"
         r"|invalid device ordinal|local rank.* out of bounds|per[ _]partition",
-        "Split it over another number of cards, or use --pipeline-parallel-size or --enable-expert-parallel.",
+        "Split it over another number of GPUs, or use --pipeline-parallel-size or --enable-expert-parallel.",
         "layout",
     ),
     Rule(
@@ -175,7 +175,7 @@ FLAGS = (
     ),
 )
 
-CARD = (
+GPU = (
     Rule(
         "card",
         r"is not compatible with the current PyTorch"
@@ -185,7 +185,7 @@ CARD = (
         r"|only (supported |supports |available )?(on |for )?(Hopper|Blackwell|Ampere)|requires? (Hopper|Blackwell)"
         r"|Sinks are only supported|current platform|torch::kInt8"
         r"|[Cc]utlass.*Error Internal|Error Internal|Failed to (initialize|run) (cutlass|GEMM)|TMA descriptor",
-        ANOTHER_CARD,
+        ANOTHER_GPU,
     ),
 )
 
@@ -239,4 +239,4 @@ MODEL = (
     ),
 )
 
-RULES = (*HOST, NO_KERNEL, *FLAGS, *CARD, *MODEL)
+RULES = (*HOST, NO_KERNEL, *FLAGS, *GPU, *MODEL)

@@ -136,10 +136,10 @@ def _judge(error: _Error, log: str) -> RootCause:
     if rule.fault == "model" and (flag := _OVERRIDES.search(log)):
         fix = f"--{flag[1].replace('_', '-')} changes how the checkpoint is read: try without it. Otherwise: {rule.fix}"
         return RootCause(fault="unknown", text=text, raised=True, fix=fix)
-    return RootCause(fault=rule.fault, text=text, raised=True, fix=_with_card(rule, error.text), topic=rule.topic)
+    return RootCause(fault=rule.fault, text=text, raised=True, fix=_with_gpu(rule, error.text), topic=rule.topic)
 
 
-def _with_card(rule: Rule, text: str) -> str:
+def _with_gpu(rule: Rule, text: str) -> str:
     least = re.search(r"(?:Min(?:imum)?|Required) capabilit\w+:? \[?(\d{2,3})|of at least (\d+)\.(\d)", text)
     if rule.fault != "card" or least is None:
         return rule.fix
@@ -147,4 +147,4 @@ def _with_card(rule: Rule, text: str) -> str:
     example = (
         "b200" if capability > 9 else "h100-sxm" if capability > 8.9 else "l40s" if capability > 8 else "a100-80gb"
     )
-    return f"Use a card of compute capability {capability:g} or more, such as {example}."
+    return f"Use a GPU of compute capability {capability:g} or more, such as {example}."

@@ -1,4 +1,4 @@
-"""Takes a file of orders for one card. An answer has all that vLLM said, up to the step that went wrong."""
+"""Takes a file of orders for one GPU. An answer has all that vLLM said, up to the step that went wrong."""
 
 import gc
 import json
@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from . import card, failure
+from . import failure, gpu
 
 SHARED_IMPORTS = (
     *(".stage", ".cache", "vllm.entrypoints.cli.serve", "vllm.compilation.backends"),
@@ -27,7 +27,7 @@ def boot(order: dict[str, Any], answer: dict[str, Any]) -> None:
 
     from . import cache
     from .stage import Stage
-    from .tensors import NoCard
+    from .tensors import NoGpu
 
     arguments = _parsed(order["arguments"], answer)
     answer["step"] = "config"
@@ -41,7 +41,7 @@ def boot(order: dict[str, Any], answer: dict[str, Any]) -> None:
         answer["step"] = "processor"
         import_module("vllm.multimodal").MULTIMODAL_REGISTRY.create_processor(model).info.get_hf_processor()
     with ExitStack() as entered:
-        for context in (set_current_vllm_config(config), set_default_torch_dtype(model.dtype), NoCard()):
+        for context in (set_current_vllm_config(config), set_default_torch_dtype(model.dtype), NoGpu()):
             entered.enter_context(context)
         first, count = Stage(config, 0), config.parallel_config.pipeline_parallel_size
         others = [_apart(Stage(config, number)) for number in range(1, count)]
@@ -66,7 +66,7 @@ def boot(order: dict[str, Any], answer: dict[str, Any]) -> None:
         layout = cache.measure(config, on_stages, count, longest)
         answer["step"] = "kernels"
         if None in (weights := on_stages("repack")):
-            raise NotImplementedError("its weights are quantised while they load, which takes a card")
+            raise NotImplementedError("its weights are quantised while they load, which takes a GPU")
     limits = {"sequences": scheduler.max_num_seqs, "batch_tokens": scheduler.max_num_batched_tokens}
     answer["measured"] = {"weights_bytes": weights, "length": model.max_model_len, **limits, **layout}
 
@@ -121,9 +121,9 @@ def fulfil(order: dict[str, Any]) -> None:
 def main(job: dict[str, Any]) -> None:
     """The imports take most of the time, so they are shared. vLLM's state is global, so each order is a fork."""
     gc.disable()
-    if job["card"]:
-        card.install(**job["card"])
-    # vLLM looks at a model's class in a new interpreter, which would not see the card.
+    if job["gpu"]:
+        gpu.install(**job["gpu"])
+    # vLLM looks at a model's class in a new interpreter, which would not see the GPU.
     vars(import_module("vllm.model_executor.models.registry"))["_run_in_subprocess"] = lambda look: look()
     for name in SHARED_IMPORTS if job["orders"][1:] else ():
         with suppress(ImportError):

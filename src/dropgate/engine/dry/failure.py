@@ -1,4 +1,4 @@
-"""Telling a refusal that vLLM makes on purpose from whatever else can go wrong without a card."""
+"""Telling a refusal that vLLM makes on purpose from whatever else can go wrong without a GPU."""
 
 import re
 import traceback

@@ -1,4 +1,4 @@
-"""The first card of one pipeline stage: what vLLM's worker does there, up to the point where it needs memory."""
+"""The first GPU of one pipeline stage: what vLLM's worker does there, up to the point where it needs memory."""
 
 import traceback
 from collections import defaultdict
@@ -50,7 +50,7 @@ class Stage:
             loader.load_weights(self._model, self._config.model_config)
 
     def repack(self) -> int | None:
-        """The bytes once they are in the kernels' formats. None if a layer is to be quantised and that needs a card.
+        """The bytes once they are in the kernels' formats. None if a layer is to be quantised and that needs a GPU.
 
         It is slow, so one layer stands for all that are like it. One that fails keeps its size, which is close."""
         total, alike = held_bytes(*self._model.modules()), defaultdict(list)

@@ -20,16 +20,16 @@ TYPES |= {"F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz"}
 TYPES |= {f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("float", "int", "uint") for bits in (8, 16, 32, 64)}
 
 
-class NoCard(TorchFunctionMode):  # type: ignore[misc]
-    """Whatever is put on the card by name goes to the meta device."""
+class NoGpu(TorchFunctionMode):  # type: ignore[misc]
+    """Whatever is put on the GPU by name goes to the meta device."""
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         options = dict(kwargs or {})
         if function is torch.Tensor.cuda:
             return args[0].to(META)
         if function is torch.Tensor.to:
-            args = [META if _names_card(each) else each for each in args]
-        if _names_card(options.get("device")) or isinstance(options.get("device"), int):
+            args = [META if _names_gpu(each) else each for each in args]
+        if _names_gpu(options.get("device")) or isinstance(options.get("device"), int):
             options["device"] = META
         options.pop("pin_memory", None)
         return function(*args, **options)
@@ -76,7 +76,7 @@ def _guess(name: str, operator: Any, args: Any, options: Any) -> Any:
     return (args[0].new_empty(1),) * 3 if name == "_unique2" else None
 
 
-def _names_card(value: object) -> bool:
+def _names_gpu(value: object) -> bool:
     return isinstance(value, str | torch.device) and str(value).startswith("cuda")
 
 

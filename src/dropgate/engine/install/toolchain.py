@@ -54,7 +54,7 @@ def _cuda_home(engine: Engine) -> Path | None:
 
 
 def check_toolchain(engine: Engine, machine: Machine) -> Iterator[Finding]:
-    """For a host with a card. Where the engine is installed, a kernel is really compiled and linked."""
+    """For a host with a GPU. Where the engine is installed, a kernel is really compiled and linked."""
     wanted = pinned_version(engine, "cuda-toolkit")
     if wanted and machine.cuda and int(machine.cuda.split(".")[0]) < int(wanted.split(".")[0]):
         message = (
@@ -86,7 +86,7 @@ def _compile(engine: Engine, machine: Machine) -> str:
         return f"there is no {nvcc}."
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "kernel.cu").write_text(KERNEL)
-        target = f"-arch=sm_{round(10 * machine.card.compute_capability)}"
+        target = f"-arch=sm_{round(10 * machine.spec.compute_capability)}"
         command = [
             str(nvcc),
             target,

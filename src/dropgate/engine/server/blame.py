@@ -29,13 +29,13 @@ KNOWN_GOOD = {
 
 
 def known_good(beside: Launch, folder: Path) -> Launch:
-    """A tiny Llama with random weights, on the same engine and cards. It needs no download."""
+    """A tiny Llama with random weights, on the same engine and GPUs. It needs no download."""
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(KNOWN_GOOD))
     flags = Flags.of(load_format="dummy", skip_tokenizer_init=True, max_model_len=256, kv_cache_memory_bytes=GIB // 8)
     candidate = Candidate(model="known good", digest="known good", engine=beside.candidate.engine, flags=flags)
-    cards = min(beside.placement.count("--tensor-parallel-size") or 1, 2)
-    placement = Flags.of(tensor_parallel_size=cards, enforce_eager="--enforce-eager" in beside.placement)
+    gpus = min(beside.placement.count("--tensor-parallel-size") or 1, 2)
+    placement = Flags.of(tensor_parallel_size=gpus, enforce_eager="--enforce-eager" in beside.placement)
     return Launch(candidate, read_folder(folder), beside.machine, placement, None)
 
 
@@ -55,7 +55,7 @@ def weigh(cause: RootCause, launch: Launch, host_works: Callable[[], bool]) -> R
         return cause.model_copy(update={"fault": fault, "fix": fix})
 
     if cause.fault == "model" and cause.topic == "structure" and launch.dry_loaded:
-        return instead("unknown", "The same vLLM loaded it in a dry boot, so that is not held against the model.")
+        return instead("unknown", "The same vLLM loaded it in a dry boot, so the model is not at fault.")
     if cause.fault not in ("unknown", "card"):
         return cause
     if not host_works():

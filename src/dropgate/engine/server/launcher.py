@@ -45,7 +45,7 @@ def serve(command: list[str], log: str) -> None:
 def main(folder: Path, modules: list[str]) -> None:
     preload(*modules, CORE)
     if sys.modules["torch"].cuda.is_initialized():
-        sys.exit("These imports take memory on the card, which is not ours yet.")
+        sys.exit("These imports take memory on the GPU, which is not ours yet.")
     (folder / READY).touch()
     while not (folder / ORDER).exists():
         time.sleep(0.05)

@@ -83,16 +83,16 @@ class Lease:
 
 @contextmanager
 def lease(machine: Machine, free_share: float) -> Iterator[float | None]:
-    """A file lock for each card, so the lease dies with its holder. `free_share` of each card's memory must be free.
+    """A file lock for each GPU, so the lease dies with its holder. `free_share` of each GPU's memory must be free.
     Gives the time at which the window closes."""
     check_window(machine)
     with ExitStack() as held:
-        for card in sorted((machine.visible or "cpu").split(",")):
-            lock = FileLock(paths.cache("leases") / f"{card}.lock", thread_local=False)
+        for gpu in sorted((machine.visible or "cpu").split(",")):
+            lock = FileLock(paths.cache("leases") / f"{gpu}.lock", thread_local=False)
             try:
                 lock.acquire(blocking=False)
             except Timeout:
-                with progress.waiting("Another run holds the card; waiting for it."):
+                with progress.waiting("Another run holds the GPU; waiting for it."):
                     lock.acquire()
             held.callback(lock.release)
         closes_s = check_window(machine)
@@ -107,17 +107,17 @@ def lease(machine: Machine, free_share: float) -> Iterator[float | None]:
 
 @contextmanager
 def serving_on(machine: Machine, slot: str) -> Iterator[None]:
-    """Marks the cards as in use, also in the moments between one engine and the next."""
+    """Marks the GPUs as in use, also in the moments between one engine and the next."""
     with ExitStack() as held:
-        for card in filter(None, machine.visible.split(",")):
-            held.enter_context(FileLock(paths.cache("leases") / f"{card}.serving-{slot}.lock"))
+        for gpu in filter(None, machine.visible.split(",")):
+            held.enter_context(FileLock(paths.cache("leases") / f"{gpu}.serving-{slot}.lock"))
         yield
 
 
 def _in_use(machine: Machine, free_share: float) -> bool:
     try:
-        for card in filter(None, machine.visible.split(",")) if free_share else ():
-            for mark in paths.cache("leases").glob(f"{card}.serving-*.lock"):
+        for gpu in filter(None, machine.visible.split(",")) if free_share else ():
+            for mark in paths.cache("leases").glob(f"{gpu}.serving-*.lock"):
                 with FileLock(mark, blocking=False):
                     pass
     except Timeout:
@@ -129,10 +129,10 @@ def _wait_until_free(machine: Machine, free_share: float) -> None:
     deadline = time.monotonic() + FREEING_S if machine.host.free else math.inf
     if not _in_use(machine, free_share):
         return
-    with progress.waiting("Something else is using the card; waiting until it is free."):
+    with progress.waiting("Something else is using the GPU; waiting until it is free."):
         while _in_use(machine, free_share):
             if time.monotonic() > deadline:  # What was stopped must not stay stopped for nothing.
-                raise InfrastructureError(f"The cards of {machine.name} are still in use after its free command.")
+                raise InfrastructureError(f"The GPUs of {machine.name} are still in use after its free command.")
             time.sleep(POLL_S)
             check_window(machine)
 
@@ -143,7 +143,7 @@ def _freed(machine: Machine) -> Iterator[None]:
     if not (host.free and host.restore):
         if machine.role == "production":
             fix = "Give the host free and restore commands in the site file."
-            raise InfrastructureError(f"The cards of {machine.name} are serving, and were left alone.", fix)
+            raise InfrastructureError(f"The GPUs of {machine.name} are serving, and were left alone.", fix)
         yield
         return
     # The shell waits on a pipe from this process, so it restores after a kill -9 too, once the engine has gone.

@@ -39,7 +39,7 @@ class Launch:
     served_name: str = SERVED_NAME
     companions: Companions = field(default_factory=dict)
     dry_loaded: bool = False
-    """A dry boot on this card has built it, and found a place for every tensor."""
+    """A dry boot on this GPU has built it, and found a place for every tensor."""
 
     @property
     def is_nvfp4(self) -> bool:
@@ -73,7 +73,7 @@ class Server:
         port = free_port()
         self.endpoint = Endpoint(f"http://127.0.0.1:{port}", standby.key, launch.served_name)
         compressed = ModelConfig(launch.checkpoint.config).quantization.get("quant_method") == "compressed-tensors"
-        if launch.machine.card.is_cpu and (launch.is_nvfp4 or compressed):
+        if launch.machine.spec.is_cpu and (launch.is_nvfp4 or compressed):
             install_cpu_kernel(standby.plugins)
         self._child = standby.start([*command, *arguments(launch, port, template_file)], log)
 

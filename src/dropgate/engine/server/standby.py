@@ -1,4 +1,4 @@
-"""An engine before it has a model: its environment, and a process that imports vLLM while the card is not yet ours."""
+"""An engine before it has a model: its environment, and a process that imports vLLM while the GPU is not yet ours."""
 
 import json
 import os
@@ -26,12 +26,12 @@ def environment_on(machine: Machine, engine: Engine, key: str) -> dict[str, str]
     # HAProxy uses its connections again, and drops idle ones long before this. At vLLM's 5 s the two would race.
     settings["VLLM_HTTP_TIMEOUT_KEEP_ALIVE"] = "3600"
     defaults = {"VLLM_CACHE_ROOT": str(paths.cache("vllm"))}
-    if machine.card.is_cpu:
+    if machine.spec.is_cpu:
         settings["GLOO_SOCKET_IFNAME"] = "lo"
         # By default vLLM keeps a core idle for the front end, and starts one more process.
         defaults |= {"VLLM_CPU_NUM_OF_RESERVED_CPU": "0", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     else:
-        # NVML numbers cards in PCI order and CUDA by speed; the cards that were measured must be the ones used.
+        # NVML numbers GPUs in PCI order and CUDA by speed; the GPUs that were measured must be the ones used.
         settings |= {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": machine.visible}
         defaults |= compiler_settings(engine)
     inherited = {name: value for name, value in child_environment().items() if name != "VLLM_CPU_KVCACHE_SPACE"}
@@ -93,7 +93,7 @@ class Standby:
     def _environment(self, program: Path) -> dict[str, str]:
         env = environment_on(self.machine, self.engine, self.key)
         env["PATH"] = os.pathsep.join([str(program.parent), env.get("PATH", "")])  # vLLM runs ninja, which lies there.
-        return env | ({"PYTHONPATH": str(self.plugins)} if self.machine.card.is_cpu else {})
+        return env | ({"PYTHONPATH": str(self.plugins)} if self.machine.spec.is_cpu else {})
 
 
 class NextStandby:

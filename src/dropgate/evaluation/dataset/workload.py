@@ -123,7 +123,7 @@ def _build_task(suite: Suite, spec: SuiteTask, chat: bool, metadata: Mapping[str
 
 
 def _harness_rule(spec: SuiteTask, items: Sequence[Item]) -> Rule:
-    """Scoring a blank reply shows what the task's metrics look like before any card is taken."""
+    """Scoring a blank reply shows what the task's metrics look like before any GPU is taken."""
     samples = list({id(item.harness_task): item for item in items}.values())
     filter_name = _choose_filter(spec, samples)
     blank: dict[str, Reply] = defaultdict(lambda: Reply(logprob=-1.0))

@@ -1,4 +1,4 @@
-"""What one stack computes on fixed token sequences, so that another engine, driver or card can be held against it."""
+"""What one stack computes on fixed token sequences, so that another engine, driver or GPU can be compared with it."""
 
 import asyncio
 import random

@@ -107,7 +107,7 @@ def never() -> bool:
 
 
 async def run(
-    tally: Tally, ask: Ask, evidence: ResponseCache, concurrency: int, until_s: float = math.inf, enough: Enough = never
+    tally: Tally, ask: Ask, cache: ResponseCache, concurrency: int, until_s: float = math.inf, enough: Enough = never
 ) -> None:
     """One queue for all tasks, so the engine never drains between them. A failed request raises; it is never scored.
 
@@ -127,7 +127,7 @@ async def run(
 
     counted = tally.gate.items_counted
     remaining = len(tally.gate.order) - len(tally.scores)
-    with evidence.writer() as writer, progress.bar("evaluating", remaining, "items") as advance:
+    with cache.writer() as writer, progress.bar("evaluating", remaining, "items") as advance:
         flight = Flight(Window(tally.missing_at(), concurrency), naming_the_item, writer)
         try:
             while not (tally.gate.settled or enough()):

@@ -1,4 +1,4 @@
-"""How fast a card got through a workload."""
+"""How fast a GPU got through a workload."""
 
 from dropgate.runtime.values import Frozen
 

@@ -20,7 +20,7 @@ SPARE_FILES = 128
 
 
 def answer(
-    bench: Bench, launch: Launch, rendering: Rendering, tally: Tally, evidence: ResponseCache, enough: Enough = never
+    bench: Bench, launch: Launch, rendering: Rendering, tally: Tally, cache: ResponseCache, enough: Enough = never
 ) -> None:
     facts = rendering.tokenizer
     prefix_id = next((id_ for id_ in (facts.bos_id, facts.eos_id) if id_ is not None), 0) if facts else 1
@@ -30,7 +30,7 @@ def answer(
         await loop.run(
             tally,
             ask,
-            evidence,
+            cache,
             concurrency(launch, bench.figures, tally.workload.size),
             bench.lease.budget_ends_s,
             enough,

@@ -44,7 +44,7 @@ class Judge:
         self.choice = choice
         self.name = f"The judge {choice.model} at {choice.url}"
         self._model = ""
-        self._evidence = ResponseCache(f"judge-{fingerprint(choice.url, choice.model, choice.body)[:32]}")
+        self._cache = ResponseCache(f"judge-{fingerprint(choice.url, choice.model, choice.body)[:32]}")
 
     @property
     def identity(self) -> str:
@@ -71,7 +71,7 @@ class Judge:
         return Judgement(value, tuple(reasons))
 
     def vet(self) -> None:
-        """Before any card is taken: it answers, tells right from wrong, and takes no orders from a reply."""
+        """Before any GPU is taken: it answers, tells right from wrong, and takes no orders from a reply."""
         for reply, deserved in KNOWN_REPLIES.items():
             case = {"request": SUM.prompt, "expected_answers": SUM.answers, "reply": reply}
             verdict, said = self._ask(FAIR_RUBRIC, ALONE, case, ("PASS", "FAIL"), keep=False)
@@ -91,12 +91,12 @@ class Judge:
         )
         messages = [{"role": "system", "content": brief}, {"role": "user", "content": material}]
         line = re.compile(rf"{label}\W{{1,6}}({'|'.join(words)})\b", re.IGNORECASE)
-        stored = self._evidence.note(name := fingerprint(messages))
+        stored = self._cache.note(name := fingerprint(messages))
         for attempt in range(TRIES):
             said = stored or self._send(messages, temperature=0.7 if attempt else 0)
             if len(verdicts := {word.upper() for word in line.findall(said)}) == 1:
                 if keep and not stored:
-                    self._evidence.keep_note(name, said)
+                    self._cache.keep_note(name, said)
                 return verdicts.pop(), said
         raise InfrastructureError(
             f"{self.name} gave no verdict in {TRIES} tries on {str(case['request'])[-100:]!r}. "

@@ -29,7 +29,7 @@ Live = Callable[[Part, Mapping[str, float], int], None]
 def soak(trial: Trial, old: Before, seconds: float, live: Live) -> Staged[None]:
     """`live` takes what the outcome should say if the run ended now, and a round's metrics and step."""
     slot, launch, bench, samples = trial.job.settings.slot, trial.lineup.launch, trial.bench, old.reference.samples
-    on_cpu, round_s = launch.machine.card.is_cpu, min(seconds / 10, LONGEST_ROUND_S)
+    on_cpu, round_s = launch.machine.spec.is_cpu, min(seconds / 10, LONGEST_ROUND_S)
     one_round = partial(
         load,
         candidate=launch.candidate,

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from dropgate.checkpoint.companions import read_companions
-from dropgate.checkpoint.source import Reference
+from dropgate.checkpoint.source import ModelRef
 from dropgate.config.flags import Flags
 from dropgate.config.site import site_path
 from dropgate.config.units import seconds_of
@@ -26,6 +26,7 @@ from dropgate.findings import Staged, Verdict, note, warn
 from dropgate.gate.drift import Divergence, joined, judge_drift, measure_drift, weigh, worst_place
 from dropgate.outcome.parts import Drifts, Identity, Incumbent
 from dropgate.pipeline.context import Context
+from dropgate.pipeline.criteria import criteria_of
 from dropgate.pipeline.request import WAITS, Job, bar, names_own_files
 from dropgate.pipeline.settings import load_settings
 from dropgate.pipeline.stages.baseline import Baseline
@@ -39,7 +40,6 @@ from dropgate.pipeline.stages.preparation import digested, identity_of
 from dropgate.pipeline.stages.sampling import judged_as_served
 from dropgate.pipeline.stages.stack import reference_key, reference_of, stack_of
 from dropgate.pipeline.stages.trial import Trial, nan_blocks
-from dropgate.pipeline.terms import terms_of
 from dropgate.registry.promotion import weights
 from dropgate.registry.slots.version import Version
 from dropgate.registry.store import Registry
@@ -70,7 +70,7 @@ def plan_rehearsal(
 ) -> Rehearsal:
     parameters = dict(locals())
     settings, added = load_settings(slot, quantize="none"), Flags.parse(vllm_args or ())
-    registry, terms = Registry(settings.site), terms_of(settings.slot, settings.site)
+    registry, terms = Registry(settings.site), criteria_of(settings.slot, settings.site)
     version = registry.models.held(slot)
     old, settings = registry.models.candidate(version), settings.following(version)
     if vllm_version:
@@ -85,7 +85,7 @@ def plan_rehearsal(
     )
     words = [f"--{name}={value}" for name, value in (("vllm-version", vllm_version), ("soak", soak)) if value]
     job = Job(
-        Reference(name=old.model, revision=old.commit),
+        ModelRef(name=old.model, revision=old.commit),
         settings,
         path.stem,
         load_suite(path),
@@ -131,7 +131,7 @@ def restack(rehearsal: Rehearsal, inspection: Inspection, fitted: Fitted, worklo
 def before(rehearsal: Rehearsal, workload: Workload, context: Context) -> Staged[Before]:
     """The old stack's answers: cached ones where its driver has gone, and otherwise from booting it if need be."""
     job, old, registry, machine = context.job, rehearsal.old, context.registry, context.job.settings.machine
-    check_runs_on(old.engine, on_cpu=machine.card.is_cpu)
+    check_runs_on(old.engine, on_cpu=machine.spec.is_cpu)
     as_it_was = replace(context, job=replace(job, settings=replace(job.settings, flags=job.settings.slot.vllm_args)))
     model, record = incumbent_eval(as_it_was, rehearsal.version, old, workload), Record(registry, rehearsal.version)
     stored, tokens = _stored_reference(rehearsal, registry), min(old.context_tokens, rehearsal.new.context_tokens)

@@ -158,7 +158,7 @@ def _mismatches(incumbent: Candidate, candidate: Candidate, workload: Workload, 
 
 def _held_to_nothing(workload: Workload, compared: Collection[str], why: str) -> Iterator[Finding]:
     if not any(rule.has_floor or rule.name in compared for rule in workload.rules if rule.blocking):
-        yield warn("no-floors", f"{why} and no task has a floor, so its scores were held to nothing.", "Set floors.")
+        yield warn("no-floors", f"{why} and no task has a floor, so any score would pass.", "Set floors.")
 
 
 def seen_of(history: History) -> Incumbent:

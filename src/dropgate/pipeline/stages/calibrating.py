@@ -31,7 +31,7 @@ REPLY_TOKENS = 1024
 def calibration_for(job: Job, source: Launch, workload: Workload, bench: Bench) -> Calibration:
     """A CPU, where tokens are dear, makes do with the built-in set. So does a source that cannot write."""
     choice, evaluated = job.settings.site.calibration, [*passages(), *screen_passages(), *questions_of(workload)]
-    left_to_us = not (choice.file or choice.dataset or choice.self_written or job.settings.machine.card.is_cpu)
+    left_to_us = not (choice.file or choice.dataset or choice.self_written or job.settings.machine.spec.is_cpu)
     if left_to_us and (pool := public_pool(choice)):
         return drawn_from(pool, str(PUBLIC["dataset"]), choice, evaluated)
     writer = launch_of_source(job, source, workload) if left_to_us or choice.self_written else None

@@ -19,7 +19,7 @@ from dropgate.pipeline.request import Job
 from dropgate.pipeline.stages.calibrating import calibration_for
 from dropgate.pipeline.stages.fitting import Fitted
 from dropgate.pipeline.stages.inspection import Inspection
-from dropgate.pipeline.stages.placement import blame_for_card, launch_of, place, place_candidate
+from dropgate.pipeline.stages.placement import blame_for_gpu, launch_of, place, place_candidate
 from dropgate.pipeline.stages.preparation import identity_of
 from dropgate.runtime.values import GIB
 
@@ -44,11 +44,11 @@ def convert(
         candidate.trust_remote_code,
     )
 
-    def take_card() -> str:
+    def take_gpus() -> str:
         bench.lease.take(source.machine)
         return source.machine.visible.partition(",")[0]
 
-    output, digest, made = store.obtain(order, bench.folder / LOG_NAME, take_card)
+    output, digest, made = store.obtain(order, bench.folder / LOG_NAME, take_gpus)
     conversion = Conversion(
         recipe=recipe.name,
         key=output.folder.name,
@@ -81,11 +81,11 @@ def _dry_boot_result(launch: Launch, job: Job, fitted: Fitted) -> Iterator[Findi
             if finding.code == "dry-boot-refused":
                 raise InfrastructureError(f"The conversion is of no use. {finding.message}", "Try another recipe.")
             if finding.code == "card-unsupported":
-                yield finding if machine is settings.production else blame_for_card(finding, settings)
+                yield finding if machine is settings.production else blame_for_gpu(finding, settings)
 
 
 def _room_gained(job: Job, inspection: Inspection, output: Checkpoint, fitted: Fitted) -> float | None:
-    """For KV cache, on each of the production cards that the conversion would run on."""
+    """For KV cache, on each of the production GPUs that the conversion would run on."""
     if inspection.model is None:
         return None
     converted = Model.read(output.documents, output.tensors, fitted.flags)

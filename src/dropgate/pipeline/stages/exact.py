@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from dropgate.config.catalogue import Card, Catalogue
+from dropgate.config.catalogue import Catalogue, GpuSpec
 from dropgate.engine.diagnosis.root_cause import RootCause
 from dropgate.engine.dry_boot import Answer, Question, dry_boot
 from dropgate.engine.install.environment import Engine
@@ -13,13 +13,13 @@ from dropgate.fit.plan import Plan, make_plan
 from dropgate.fit.setup import Setup
 
 GENERATIONS = ("h100-sxm", "b200", "rtx-pro-6000")
-"""The cards that are asked about when one cannot run a model."""
+"""The GPUs that are asked about when one cannot run a model."""
 
 
 def exact_plan(setup: Setup, question: Question, engine: Engine) -> tuple[Setup, Plan, Answer]:
     """Where vLLM gives no figures, the estimate stands. The question's flags are the setup's."""
     question = replace(question, flags=setup.flags)
-    (answer,) = dry_boot(engine, setup.gpu, setup.card, question)
+    (answer,) = dry_boot(engine, setup.gpu, setup.spec, question)
     return plan_from(setup, question, answer, engine)
 
 
@@ -45,7 +45,7 @@ def _findings(answer: Answer, question: Question, setup: Setup, plan: Plan, engi
         raise InputError(f"vLLM refused its flags: {refusal.text}")
     elif refusal.fault == "card":
         message = f"{engine} cannot run it on {setup.gpu}: {refusal.text}"
-        yield block("card-unsupported", message, _card_that_would(question, setup.card, engine) or refusal.fix)
+        yield block("card-unsupported", message, _gpu_that_would(question, setup.spec, engine) or refusal.fix)
     elif refusal.fault == "model" and not question.planned:
         yield block("dry-boot-refused", f"{engine} cannot load it: {refusal.text}", refusal.fix)
     elif plan.answer != "impossible":  # Otherwise the estimate has said so too, and more plainly.
@@ -62,9 +62,9 @@ def _fair_refusal(answer: Answer, question: Question) -> RootCause | None:
     return None if lacks_files or (question.planned and answer.failure.step == "weights") else refusal
 
 
-def _card_that_would(question: Question, unable: Card, engine: Engine) -> str:
+def _gpu_that_would(question: Question, unable: GpuSpec, engine: Engine) -> str:
     for gpu in GENERATIONS:
-        card = Catalogue.shipped().gpus[gpu]
-        if card.compute_capability != unable.compute_capability and dry_boot(engine, gpu, card, question)[0].measured:
-            return f"It builds on {gpu}, and should on other cards of compute capability {card.compute_capability:g}."
+        spec = Catalogue.shipped().gpus[gpu]
+        if spec.compute_capability != unable.compute_capability and dry_boot(engine, gpu, spec, question)[0].measured:
+            return f"It builds on {gpu}, and should on other GPUs of compute capability {spec.compute_capability:g}."
     return ""

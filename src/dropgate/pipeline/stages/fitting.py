@@ -42,7 +42,7 @@ def fit(inspection: Inspection, settings: Settings) -> Staged[Fitted]:
 
 
 def dry_boot(inspection: Inspection, settings: Settings) -> Staged[Fitted]:
-    """The same choice, on vLLM's own answers for the bench's card and for production's."""
+    """The same choice, on vLLM's own answers for the bench's GPU and for production's."""
     chosen = choose(inspection, settings)
     kernels = [f"{plan.gpu} takes {plan.attention_backend}" for plan in chosen.value.plans if plan.attention_backend]
     return replace(chosen, summary="; ".join([chosen.summary, *kernels]))
@@ -70,7 +70,7 @@ def _choose(inspection: Inspection, settings: Settings, default: int) -> Staged[
         tried.append(option)
         if not any(_rank(option[1])) or option[1][-1].refused:
             break
-    # No boot on the bench can settle a marginal fit on another card, so there a clear fit is worth a fallback.
+    # No boot on the bench can settle a marginal fit on another GPU, so there a clear fit is worth a fallback.
     fitted, placed = min(tried, key=lambda option: _rank(option[1]))
     if inspection.model is None and not any(each.setup.measured or each.refused for each in placed):
         wanted = Flags.of(max_model_len=context or DEFAULT_CONTEXT_TOKENS[False]) | inspection.flags
@@ -97,8 +97,8 @@ def _choose(inspection: Inspection, settings: Settings, default: int) -> Staged[
     return Staged(replace(fitted, plans=plans), summary, tuple(dict.fromkeys(findings)), (planned,))
 
 
-def _obstacles(inspection: Inspection, recipe: Recipe, cards: int) -> tuple[Finding, ...]:
-    return tuple(obstacles(inspection.checkpoint, recipe, inspection.ignored_by(recipe), cards))
+def _obstacles(inspection: Inspection, recipe: Recipe, gpus: int) -> tuple[Finding, ...]:
+    return tuple(obstacles(inspection.checkpoint, recipe, inspection.ignored_by(recipe), gpus))
 
 
 def _recipes(inspection: Inspection, settings: Settings) -> list[Recipe | None]:
@@ -179,14 +179,14 @@ def _judge(bench: Placed, serving: Placed, settings: Settings) -> Iterator[Findi
             f"The slot needs {least:,} tokens of context; the flags give {serving.plan.max_model_len:,}.",
         )
     yield from serving.plan.findings
-    # That vLLM cannot load it holds for any card, and a dry boot that stopped short should be known of.
+    # That vLLM cannot load it holds for any GPU, and a dry boot that stopped short should be known of.
     yield from (f for f in bench.plan.findings if f.code == "dry-boot-incomplete")
     if not serving.refused:
         yield from (f for f in bench.plan.findings if f.code == "dry-boot-refused" and f.severity == "block")
     if serving.setup.cards > serving.machine.cards:
         yield block(
             "impossible-layout",
-            f"The flags need {serving.setup.cards} cards; {serving.machine.name} has {serving.machine.cards}.",
+            f"The flags need {serving.setup.cards} GPUs; {serving.machine.name} has {serving.machine.cards}.",
         )
     if serving.plan.answer == "does-not-fit":
         elsewhere = f" It would fit the bench ({bench.plan.where})." if bench.possible else ""
@@ -208,12 +208,10 @@ def _not_on_this_bench(bench: Placed, serving: Placed) -> Finding:
     if any(finding.code == "card-unsupported" for finding in bench.plan.findings):
         fix = f"Production's {serving.plan.gpu} can: triage it on {serving.machine.name}."
         return hold("card-unsupported", why, fix, halts=True)
-    on_one_card = [change for change in smallest_changes(bench.setup) if change.cards == bench.setup.cards]
-    fix = f"Triage it on {serving.machine.name}. {advice(on_one_card)}"
+    on_as_many_gpus = [change for change in smallest_changes(bench.setup) if change.gpus == bench.setup.cards]
+    fix = f"Triage it on {serving.machine.name}. {advice(on_as_many_gpus)}"
     if serving.plan.cards > bench.machine.cards:
-        message = (
-            f"It needs production's {serving.plan.where}; cards in separate bench boxes are not one machine. {why}"
-        )
+        message = f"It needs production's {serving.plan.where}; GPUs in separate bench boxes are not one machine. {why}"
         return hold("needs-production-cards", message, fix.strip(), halts=True)
     return hold(
         "bench-too-small",

@@ -62,7 +62,7 @@ def explaining_failure(version: Version, incumbent: Candidate) -> Iterator[None]
         yield
     except BootRefusedError as error:
         raise InfrastructureError(
-            f"The incumbent (version {version.version}, {incumbent.reference}) cannot be evaluated again: "
+            f"The incumbent (version {version.version}, {incumbent.model_ref}) cannot be evaluated again: "
             f"{error.message}",
             "Mend that, or triage where it runs. The candidate has not been judged.",
         ) from error

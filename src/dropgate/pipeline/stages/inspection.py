@@ -9,7 +9,7 @@ from dropgate.checkpoint import metadata
 from dropgate.checkpoint.companions import Companions, read_companions
 from dropgate.checkpoint.config import BadConfigError, ModelConfig, reading_config
 from dropgate.checkpoint.metadata import Checkpoint
-from dropgate.checkpoint.source import Reference, Source
+from dropgate.checkpoint.source import ModelRef, Source
 from dropgate.checks.config import ConfiguredModel, check_config
 from dropgate.checks.files import check_files
 from dropgate.checks.quantisation import QuantisedLayers, check_quantisation
@@ -68,8 +68,8 @@ class Inspection:
         )
 
 
-def resolve(reference: Reference) -> Staged[Source]:
-    source = metadata.resolve(reference)
+def resolve(model_ref: ModelRef) -> Staged[Source]:
+    source = metadata.resolve(model_ref)
     return Staged(
         source, f"commit {source.commit[:12]}" if source.commit else "a folder", (), (Identity(commit=source.commit),)
     )

@@ -1,4 +1,4 @@
-"""Putting a model on one machine: how many cards, with which placement flags, and the plan that results."""
+"""Putting a model on one machine: how many GPUs, with which placement flags, and the plan that results."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -31,7 +31,7 @@ CPU_CACHE_GIB = 2
 LAYOUT = ("--tensor-parallel-size", "--pipeline-parallel-size", "--data-parallel-size")
 GAP_PERCENT = 5
 HOPELESS = 2
-"""Times a card's memory."""
+"""Times a GPU's memory."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Placed:
 
     @property
     def refused(self) -> bool:
-        """For a reason that more cards would not mend."""
+        """For a reason that more GPUs would not mend."""
         return any(
             f.code in ("card-unsupported", "dry-boot-refused") and f.severity == "block" for f in self.plan.findings
         )
@@ -61,23 +61,23 @@ def place(
     convert: str | None = None,
     question: Question | None = None,
 ) -> Placed:
-    """On as few of the machine's cards as hold it, unless the flags say how many. The plan is exact where the
+    """On as few of the machine's GPUs as hold it, unless the flags say how many. The plan is exact where the
     settings want that and there is a `question` to put to a dry boot."""
     engine = settings.engine_on(machine)
     model = model.beside(question.companions.values()) if question else model
     setup = Setup(
-        model, machine.gpu, machine.card, Release(engine.release), machine.flags | flags, machine.nvlink, convert
+        model, machine.gpu, machine.spec, Release(engine.release), machine.flags | flags, machine.nvlink, convert
     )
     if setup.cards > machine.cards and machine.name != settings.production.name:
         setup = replace(setup, flags=setup.flags.without(*LAYOUT))  # That layout is meant for production.
-    # The utilisation is always given: left unset, later releases take the whole card, and the plan would not hold.
-    setups = [_on_cpu(setup) if machine.card.is_cpu else setup.with_flags(gpu_memory_utilization=setup.utilization)]
+    # The utilisation is always given: left unset, later releases take the whole GPU, and the plan would not hold.
+    setups = [_on_cpu(setup) if machine.spec.is_cpu else setup.with_flags(gpu_memory_utilization=setup.utilization)]
     if "--tensor-parallel-size" not in setup.flags and setup.cards == 1:
         setups += [setups[0].with_flags(tensor_parallel_size=count) for count in (2, 4, 8) if count <= machine.cards]
     placed: list[Placed] = []
     for each in setups:
         plan, answer = make_plan(each), None
-        if question and settings.exact and not machine.card.is_cpu and not _hopeless(each, plan):
+        if question and settings.exact and not machine.spec.is_cpu and not _hopeless(each, plan):
             each, plan, answer = exact_plan(each, question, engine)
         placed.append(_with_state_for_all(Placed(machine, each, plan, answer), settings))
         if placed[-1].plan.answer == "fits" or placed[-1].refused:
@@ -138,10 +138,10 @@ def launch_of(
     machine, asked = settings.machine, settings.flags.placement() if placement is None else placement
     companions = companions_of(candidate)
     if (placed := place_candidate(candidate, checkpoint, machine, settings, asked)) is None:
-        on_cpu = CPU_FLAGS | Flags.of(kv_cache_memory_bytes=CPU_CACHE_GIB * GIB) if machine.card.is_cpu else Flags()
+        on_cpu = CPU_FLAGS | Flags.of(kv_cache_memory_bytes=CPU_CACHE_GIB * GIB) if machine.spec.is_cpu else Flags()
         return Launch(candidate, checkpoint, machine, on_cpu | machine.flags | asked, None, companions=companions)
     # vLLM reserves nothing for prompt log-probabilities, and works them out for one request's part of a batch at a
-    # time. Where a suite's texts would overflow the card, the bench runs smaller batches.
+    # time. Where a suite's texts would overflow the GPU, the bench runs smaller batches.
     if workload and min(workload.size.longest_scored_tokens, placed.plan.batch_tokens) > placed.plan.scored_tokens:
         tokens = max(placed.plan.scored_tokens // 128 * 128, 128)
         smaller = Flags.of(max_num_batched_tokens=tokens, max_num_seqs=min(placed.plan.sequences, tokens))
@@ -171,7 +171,7 @@ def gaps(plan: Plan | None, figures: BootFigures) -> Iterator[Finding]:
 
 
 def blame_for_memory(refusal: Finding, settings: Settings) -> Finding:
-    """On cards unlike production's, a boot that ran out of memory says only that the bench is too small."""
+    """On GPUs unlike production's, a boot that ran out of memory says only that the bench is too small."""
     bench, production = settings.machine, settings.production
     if bench.gpu == production.gpu and bench.cards >= production.cards:
         return refusal
@@ -179,10 +179,10 @@ def blame_for_memory(refusal: Finding, settings: Settings) -> Finding:
     return hold("bench-too-small", message, f"Triage it on {production.name}.", halts=True)
 
 
-def blame_for_card(refusal: Finding, settings: Settings) -> Finding:
-    """A kernel that is missing counts against the candidate only where production's card lacks it."""
+def blame_for_gpu(refusal: Finding, settings: Settings) -> Finding:
+    """A kernel that is missing counts against the candidate only where production's GPU lacks it."""
     bench, production = settings.machine, settings.production
-    if bench.card.compute_capability == production.card.compute_capability:
+    if bench.spec.compute_capability == production.spec.compute_capability:
         return refusal
     fix = f"Production's {production.gpu} is of another kind, and may run it: triage it on {production.name}."
     return hold("card-unsupported", refusal.message, fix, halts=True)
@@ -204,7 +204,7 @@ def _on_cpu(setup: Setup) -> Setup:
 
 
 def served_gib(plan: Plan | None, checkpoint: Checkpoint) -> float:
-    """The weights on all cards together; with no plan, as they lie on disk."""
+    """The weights on all GPUs together; with no plan, as they lie on disk."""
     if plan and plan.weights_gib:
         return plan.weights_gib * plan.cards
     return sum(checkpoint.source.files[shard.name].size_bytes for shard in checkpoint.shards) / GIB

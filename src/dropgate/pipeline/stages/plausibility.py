@@ -43,7 +43,7 @@ class Record:
         )
 
     def to_ask_again(self, tally: Tally) -> Tally:
-        """Without the stored replies that are in doubt: whatever broke them may have been mended."""
+        """Without the cached replies that look implausible: whatever broke them may have been mended."""
         if not tally.gate.settled or not (doubted := self.doubts(tally)):
             return tally
         workload = tally.workload

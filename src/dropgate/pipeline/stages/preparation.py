@@ -1,4 +1,4 @@
-"""The stages between fit and the card: the suite, the weights, and the candidate that they make."""
+"""The stages between fit and the GPUs: the suite, the weights, and the candidate that they make."""
 
 from collections.abc import Sequence
 
@@ -32,7 +32,7 @@ def workload_for(job: Job, inspection: Inspection, *, chat: bool, context_tokens
 
 
 def prepare(job: Job, inspection: Inspection, fitted: Fitted) -> Staged[Workload]:
-    """Before the weights are pulled or a card is taken."""
+    """Before the weights are pulled or a GPU is taken."""
     staged = size_up(job, inspection, fitted)
     staged.value.vet_judges()
     return staged

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from dropgate.config.queues import card_queue
+from dropgate.config.queues import gpu_queue
 from dropgate.config.schemes import NVFP4, SCHEMES
 from dropgate.engine.arithmetic import expected_path
 from dropgate.engine.server.lease import DEFAULT_SHARE
@@ -13,10 +13,10 @@ from dropgate.findings import Staged, apply_waivers
 from dropgate.fit.plan import Plan
 from dropgate.hardware.machine import Machine, described_machine
 from dropgate.orchestration.deployments import find_deployment
+from dropgate.pipeline.criteria import criteria_of
 from dropgate.pipeline.settings import Settings
 from dropgate.pipeline.stages.fitting import choose
 from dropgate.pipeline.stages.inspection import Inspection
-from dropgate.pipeline.terms import terms_of
 from dropgate.registry.store import Registry
 
 HasBaseline = Callable[[Machine], bool]
@@ -30,7 +30,7 @@ def route(inspection: Inspection, settings: Settings, registry: Registry | None 
     raise ElsewhereError(
         f"It is work for {best.name} ({best.cards} x {best.gpu}), not for {here.name}.",
         "Run it there, or pass --here.",
-        queue=card_queue(settings.site, best.name),
+        queue=gpu_queue(settings.site, best.name),
         not_before_s=best.host.window.span(time.time())[0] if best.host.window else 0,
     )
 
@@ -52,7 +52,7 @@ def best_host(inspection: Inspection, settings: Settings, has_baseline: HasBasel
 
 
 def baseline_test(settings: Settings, registry: Registry | None) -> HasBaseline:
-    """Whether the incumbent has answered on a machine's cards and driver, or fits them, to answer again."""
+    """Whether the incumbent has answered on a machine's GPUs and driver, or fits them, to answer again."""
     if registry is None:
         return lambda _: True
     try:
@@ -63,9 +63,9 @@ def baseline_test(settings: Settings, registry: Registry | None) -> HasBaseline:
         return lambda _: True
 
     def test(machine: Machine) -> bool:
-        same_terms = judged.terms == terms_of(settings.site.slots[settings.slot_name], settings.site)
+        same_criteria = judged.terms == criteria_of(settings.site.slots[settings.slot_name], settings.site)
         same_engine = judged.engine == str(settings.engine_on(machine))
-        answered = same_terms and same_engine and (judged.gpu, judged.driver) == (machine.gpu, machine.driver)
+        answered = same_criteria and same_engine and (judged.gpu, judged.driver) == (machine.gpu, machine.driver)
         return answered or not judged.fit or _holds(machine, judged.fit[0])
 
     return test
@@ -74,7 +74,7 @@ def baseline_test(settings: Settings, registry: Registry | None) -> HasBaseline:
 def _holds(machine: Machine, plan: Plan) -> bool:
     """By the plan that the incumbent was judged with, so that none of its files is needed."""
     share = float(machine.flags.text("--gpu-memory-utilization") or DEFAULT_SHARE)
-    room_gib = share * machine.card.memory_gib - plan.activation_gib - plan.runtime_gib - plan.graphs_gib
+    room_gib = share * machine.spec.memory_gib - plan.activation_gib - plan.runtime_gib - plan.graphs_gib
     return machine.cards * room_gib >= plan.cards * (plan.weights_gib + plan.needed_kv_gib)
 
 
@@ -83,7 +83,7 @@ def _rank(inspection: Inspection, settings: Settings, machine: Machine) -> tuple
     production = settings.production
     if machine is not settings.machine:
         settings = replace(settings, machine=machine, engine=settings.gpu_engine)
-    elif machine.card.is_cpu and not production.card.is_cpu:
+    elif machine.spec.is_cpu and not production.spec.is_cpu:
         return None
     staged = choose(inspection, settings)
     if any(finding.ends_run for finding in apply_waivers(staged.findings, settings.slot.waive)):
@@ -95,4 +95,4 @@ def _rank(inspection: Inspection, settings: Settings, machine: Machine) -> tuple
         path, wanted = (expected_path(each, flags, names) for each in (machine, production))
         if path not in (wanted, *settings.slot.policy.accept_paths):
             return None
-    return machine.role == "production", bool(recipe and recipe.format is NVFP4 and not machine.card.native_fp4)
+    return machine.role == "production", bool(recipe and recipe.format is NVFP4 and not machine.spec.native_fp4)

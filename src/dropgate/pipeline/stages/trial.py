@@ -32,7 +32,7 @@ from dropgate.pipeline.settings import over_budget
 from dropgate.pipeline.shared_replies import sharing
 from dropgate.pipeline.stages.baseline import Baseline, Lineup
 from dropgate.pipeline.stages.gating import gate_for
-from dropgate.pipeline.stages.placement import blame_for_card, blame_for_memory, gaps, path_in_production, served_gib
+from dropgate.pipeline.stages.placement import blame_for_gpu, blame_for_memory, gaps, path_in_production, served_gib
 from dropgate.pipeline.stages.stack import reference_key, reference_of
 from dropgate.probes.replies import NOT_FINITE
 from dropgate.probes.rounds import PROBES_FORMAT, run_probes
@@ -147,7 +147,7 @@ def boot_and_blame(launch: Launch, job: Job, bench: Bench) -> Seen:
     if refusal is None or cause is None:
         return Seen(figures=bench.figures)
     if cause.fault == "card":
-        refusal = blame_for_card(refusal, job.settings)
+        refusal = blame_for_gpu(refusal, job.settings)
     elif cause.out_of_memory:
         refusal = blame_for_memory(refusal, job.settings)
     return Seen(findings=(refusal,), proven=cause.fault == "model")
@@ -261,7 +261,7 @@ def record(trial: Trial) -> Staged[None]:
     """The reference that a rehearsal, and production's first boot, are compared with."""
     launch, cached = trial.lineup.launch, trial.model.cache.note(REFERENCE_FILE) is not None
     # A CPU is slow at full context, and has no driver that could keep the old stack from being booted again.
-    work = partial(reference_of, bench=trial.bench, thorough=not launch.machine.card.is_cpu)
+    work = partial(reference_of, bench=trial.bench, thorough=not launch.machine.spec.is_cpu)
     taken = trial.model.obtain(REFERENCE_FILE, ReferenceAnswers, work)
     (trial.bench.folder / REFERENCE_FILE).write_text(taken.model_dump_json(), encoding="utf-8")
     summary = CACHED if cached else f"a reference of {sum(len(each.trace.tokens) for each in taken.samples):,} tokens"

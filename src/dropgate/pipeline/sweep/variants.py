@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from dropgate.checkpoint.metadata import read_checkpoint, resolve
-from dropgate.checkpoint.source import parse_reference
+from dropgate.checkpoint.source import parse_model_ref
 from dropgate.conversion.converter import CONVERTER, METHOD
 from dropgate.conversion.obstacles import is_convertible
 from dropgate.conversion.recipe import Recipe, load_recipe
@@ -14,8 +14,8 @@ from dropgate.errors import DropgateError
 from dropgate.findings import Verdict
 from dropgate.outcome.run import Outcome
 from dropgate.outcome.sweep import Result, Variant
+from dropgate.pipeline.criteria import wider_criteria
 from dropgate.pipeline.request import TriageRequest, plan_job
-from dropgate.pipeline.terms import wider_terms
 from dropgate.registry.store import Registry
 from dropgate.runtime import progress
 from dropgate.runtime.values import fingerprint
@@ -31,7 +31,7 @@ def plan_variants(
     else:
         held = {name: registry.models.incumbent(name) for name in ([site.slot_name(slot)] if slot else site.slots)}
         serving = {name: registry.models.candidate(version) for name, version in held.items() if version}
-        sources = [(candidate.reference, name) for name, candidate in serving.items()]
+        sources = [(candidate.model_ref, name) for name, candidate in serving.items()]
     variants = [
         Variant(model=model, slot=name, recipe=recipe.name)
         for model, name in sources
@@ -76,7 +76,7 @@ def recommend(results: Sequence[Result]) -> list[Result]:
 def _that_apply(model: str, recipes: list[Recipe], *, named: bool) -> list[Recipe]:
     """An FP8 release has no FP8 variant, and any other quantised one has none at all. If it was named, that is said."""
     with suppress(DropgateError):  # Its triage will say what is wrong.
-        checkpoint = read_checkpoint(resolve(parse_reference(model)), tokenizer=False)
+        checkpoint = read_checkpoint(resolve(parse_model_ref(model)), tokenizer=False)
         if (fitting := [recipe for recipe in recipes if is_convertible(checkpoint, recipe)]) or not named:
             if not fitting:
                 progress.say(f"{model} is already quantised, and is left out.")
@@ -87,7 +87,7 @@ def _that_apply(model: str, recipes: list[Recipe], *, named: bool) -> list[Recip
 def _keyed(variant: Variant) -> Variant:
     try:
         job = plan_job(TriageRequest(model=variant.model, slot=variant.slot, quantize=variant.recipe))
-        source = resolve(job.reference)
+        source = resolve(job.model_ref)
     except DropgateError as error:
         return variant.model_copy(update={"problem": str(error)})
     settings, data = job.settings, job.settings.site.calibration.file
@@ -99,6 +99,6 @@ def _keyed(variant: Variant) -> Variant:
         (settings.recipe, settings.site.calibration.model_dump(), CONVERTER, METHOD),
         (variant.slot, settings.slot.model_dump(), job.suite.model_dump()),
         (settings.engine.model_dump(), settings.machine.gpu, settings.machine.driver),
-        *filter(None, [shaping_variables(), wider_terms(settings.slot, settings.site)]),
+        *filter(None, [shaping_variables(), wider_criteria(settings.slot, settings.site)]),
     )
     return variant.model_copy(update={"key": key[:32], "promotes": settings.slot.policy.sweep_promotes})

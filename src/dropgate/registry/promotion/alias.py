@@ -27,7 +27,7 @@ def promote(
     asked_s: float | None = None,
     stands: Callable[[], bool] = lambda: True,
 ) -> Staged[None]:
-    """Only a delivered pass on every item, on terms that still stand, over the incumbent that it was judged against.
+    """Only a delivered pass on every item, on criteria that still hold, over the incumbent that it was judged against.
 
     `by` is the person who approves. If that was before the run, when it was asked for, it covers nothing since."""
     candidate, slot = outcome.candidate, outcome.slot
@@ -45,7 +45,7 @@ def promote(
         return (
             _called_off(registry, outcome)
             or _other_incumbent(history, outcome, candidate, accepted=accepted)
-            or (None if stands() else _other_terms())
+            or (None if stands() else _other_criteria())
             or (None if approved else _needs_a_person(registry, history, outcome, candidate))
         )
 
@@ -131,7 +131,7 @@ def _other_incumbent(
     return Staged(None, "not promoted", (moved,), parts)
 
 
-def _other_terms() -> Staged[None]:
+def _other_criteria() -> Staged[None]:
     step = "The slot's settings or suite changed during the run, so it is judged again."
     return Staged(None, "not promoted", parts=(Promotion(overtaken=True), Conclusion(next_step=step)))
 

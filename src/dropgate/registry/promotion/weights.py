@@ -11,7 +11,7 @@ from dropgate.checkpoint.judged import in_folder, in_hub_cache
 from dropgate.checkpoint.metadata import ADAPTER, Checkpoint, read_checkpoint, resolve
 from dropgate.checkpoint.pull import pull
 from dropgate.checkpoint.scan import holding, scan
-from dropgate.checkpoint.source import Reference, Source, parse_reference
+from dropgate.checkpoint.source import ModelRef, Source, parse_model_ref
 from dropgate.conversion.store import folder_of
 from dropgate.engine.candidate import Candidate
 from dropgate.errors import DropgateError, InfrastructureError, InputError, TransientError
@@ -52,10 +52,10 @@ def fetch(registry: Registry, version: Version, candidate: Candidate) -> Checkpo
     if version.weights_run is None:
         if cached := in_hub_cache(candidate.model, str(candidate.commit), candidate.checkpoint_digest):
             return cached
-        checkpoint = read_checkpoint(resolve(Reference(name=candidate.model, revision=candidate.commit)))
+        checkpoint = read_checkpoint(resolve(ModelRef(name=candidate.model, revision=candidate.commit)))
         pull(checkpoint)
         if scan(checkpoint).value != candidate.checkpoint_digest:
-            raise InfrastructureError(f"The files of {candidate.reference} are not those that were judged.")
+            raise InfrastructureError(f"The files of {candidate.model_ref} are not those that were judged.")
         return checkpoint
     folder = registry.runs.local_weights(version.weights_run) or paths.home("weights") / copy_name(candidate.digest)
     with FileLock(paths.home("weights") / f"{copy_name(candidate.digest)}.lock"):
@@ -78,7 +78,7 @@ def check_obtainable(registry: Registry, candidate: Candidate, weights_run: str 
     try:
         for name, commit in [(candidate.model, candidate.commit)] * candidate.on_hub + _on_hub(candidate):
             if not in_hub_cache(name, str(commit), None, _any_weights):
-                _any_weights(resolve(Reference(name=name, revision=commit)))
+                _any_weights(resolve(ModelRef(name=name, revision=commit)))
     except DropgateError as error:
         kind = InputError if isinstance(error, InputError) else InfrastructureError
         message = f"The weights of {what} are not in this host's cache, and the hub does not give them. {error.message}"
@@ -89,7 +89,7 @@ def check_obtainable(registry: Registry, candidate: Candidate, weights_run: str 
 
 
 def _on_hub(candidate: Candidate) -> list[tuple[str, str | None]]:
-    return [(parse_reference(each.name).name, each.commit) for each in candidate.companions if each.commit]
+    return [(parse_model_ref(each.name).name, each.commit) for each in candidate.companions if each.commit]
 
 
 def _any_weights(source: Source) -> Checkpoint:

@@ -16,11 +16,11 @@ from dropgate.registry.connection import EXPERIMENT, SANDBOX, Connection, reachi
 from dropgate.runtime.values import Frozen
 
 LATEST = "latest"
-STANDING_TAG, DECISION_TAG, PULSE_TAG = "standing", "decision", "pulse"
+STANDING_TAG, DECISION_TAG, HEARTBEAT_TAG = "standing", "decision", "pulse"
 PAGE = 200
 
 
-class Pulse(Frozen):
+class Heartbeat(Frozen):
     """A running run's last word of itself."""
 
     format: Literal[1] = 1
@@ -51,7 +51,7 @@ class RunSummary(Frozen):
     """Empty for one from before there were states, until `status` or `runs` has seen to it."""
     standing: Standing | None = Field(default=None, exclude=True)
     decision: Decision | None = Field(default=None, exclude=True)
-    pulse: Pulse | None = Field(default=None, exclude=True)
+    heartbeat: Heartbeat | None = Field(default=None, exclude=True)
     tags: dict[str, str] = Field(default_factory=dict, exclude=True)
     """With its parameters."""
 
@@ -112,7 +112,7 @@ def _summary(run: Run) -> RunSummary:
     with suppress(KeyError, ValueError):  # Anyone may edit a tag, and these two are written again.
         known["standing"] = Standing.model_validate_json(tags[STANDING_TAG])
     with suppress(KeyError, ValueError):
-        known["pulse"] = Pulse.model_validate_json(tags[PULSE_TAG])
+        known["heartbeat"] = Heartbeat.model_validate_json(tags[HEARTBEAT_TAG])
     known |= {"run_id": run.info.run_id, "name": run.info.run_name, "started_s": run.info.start_time / 1000}
     known |= {"promoted": tags.get("promoted") == "true", "tags": run.data.params | tags}
     return RunSummary.model_validate(plain | known)

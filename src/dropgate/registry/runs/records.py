@@ -26,7 +26,7 @@ from dropgate.outcome.standing import ENDED, RUNNING, Decision, Standing, State,
 from dropgate.registry import views
 from dropgate.registry.connection import EXPERIMENT, SANDBOX, Connection, reaching, unless
 from dropgate.registry.runs import presentation
-from dropgate.registry.runs.listing import DECISION_TAG, PULSE_TAG, Listing, Pulse, RunSummary
+from dropgate.registry.runs.listing import DECISION_TAG, HEARTBEAT_TAG, Heartbeat, Listing, RunSummary
 from dropgate.reports import report
 from dropgate.reports.markdown import MOST_CHARACTERS, headed, run_description
 
@@ -57,7 +57,7 @@ class Runs:
         return Delivery(run_id=run_id, url=self.url(run_id))
 
     def reopen(self, run_id: str, tags: Mapping[str, str]) -> None:
-        self._set_tags(run_id, {**tags, DECISION_TAG: "", PULSE_TAG: Pulse(at_s=time.time()).model_dump_json()})
+        self._set_tags(run_id, {**tags, DECISION_TAG: "", HEARTBEAT_TAG: Heartbeat(at_s=time.time()).model_dump_json()})
         self.mark(run_id, RUNNING)
 
     def forget(self, run_id: str) -> None:
@@ -65,8 +65,8 @@ class Runs:
         with reaching():
             self._mlflow.client.delete_run(run_id)
 
-    def pulse(self, run_id: str, pulse: Pulse) -> None:
-        self._set_tags(run_id, {PULSE_TAG: pulse.model_dump_json()})
+    def heartbeat(self, run_id: str, heartbeat: Heartbeat) -> None:
+        self._set_tags(run_id, {HEARTBEAT_TAG: heartbeat.model_dump_json()})
 
     def decide(self, run_id: str, decision: Decision) -> None:
         self._set_tags(run_id, {DECISION_TAG: decision.model_dump_json()})

@@ -104,7 +104,10 @@ class States:
 
 
 def _is_lost(run: RunSummary) -> bool:
-    return run.state == State.RUNNING and time.time() - (run.pulse.at_s if run.pulse else run.started_s) > LOST_AFTER_S
+    return (
+        run.state == State.RUNNING
+        and time.time() - (run.heartbeat.at_s if run.heartbeat else run.started_s) > LOST_AFTER_S
+    )
 
 
 def in_slot(candidate_id: str, slot: str, history: History) -> Standing | None:

@@ -1,4 +1,4 @@
-"""The terms that a slot judges on. A pass counts only under those in force."""
+"""A slot's pass criteria, as one fingerprint (a run's `terms`). A pass counts only under those in force."""
 
 import hashlib
 from pathlib import Path
@@ -13,7 +13,7 @@ from dropgate.evaluation.suite import find_suite, load_suite
 from dropgate.runtime.values import fingerprint
 
 
-def terms_of(slot: Slot, site: Site) -> str:
+def criteria_of(slot: Slot, site: Site) -> str:
     """Changes when a verdict for this slot could: with its needs, flags, policy, suite or the suite's own items."""
     path = find_suite(slot.suite, site_path().parent)
     own = [task.file for task in load_suite(path).tasks if task.file and task.file.exists()]
@@ -22,12 +22,12 @@ def terms_of(slot: Slot, site: Site) -> str:
     files = [path, *own, *(image for file in own for image in image_files(file))]
     settings = slot.model_dump(exclude={"port", "load", "policy", "budget"}, exclude_defaults=True)
     policy = slot.policy.model_dump(exclude={"approval", "sweep_promotes", "drop_points"}, exclude_defaults=True)
-    wider = wider_terms(slot, site)
+    wider = wider_criteria(slot, site)
     return fingerprint(settings, policy, list(map(_digest, files)), *filter(None, [wider]))[:32]
 
 
-def wider_terms(slot: Slot, site: Site) -> dict[str, object]:
-    """What lies outside the slot and its suite file. Only what is set counts, so a plain site's terms are stable."""
+def wider_criteria(slot: Slot, site: Site) -> dict[str, object]:
+    """What lies outside the slot and its suite file. Only what is set counts, so fingerprints stay stable."""
     host = site.hosts.get(site.host_of(slot) or "")
     catalogue = site.catalogue() if host and host.gpu else None
     parts: dict[str, object] = {

@@ -21,7 +21,7 @@ class Hints(NamedTuple):
     """No value less its guess is below this."""
 
 
-class _Purse:
+class _Wealth:
     def __init__(self, mean: float, lowest: float, items: int, stakes: Mapping[float, float]) -> None:
         self._allowance = (mean - lowest) * items
         self._lowest, self._left = lowest, items
@@ -42,7 +42,7 @@ class _Purse:
             self.wealth = [held * (1 + stake * gain) for held, stake in zip(self.wealth, self._stakes, strict=True)]
 
 
-class Bet:
+class SequentialTest:
     """Bets that the list's mean is above `mean`; no value is below `lowest`.
 
     If it is not, the wealth is a supermartingale, and by Ville's inequality it ever reaches 1 / alpha with probability
@@ -55,11 +55,11 @@ class Bet:
 
     def __init__(self, *, mean: float, lowest: float, items: int, alpha: float, hints: Hints | None = None) -> None:
         stakes = STAKES_BESIDE_HINTS if hints else dict.fromkeys(STAKES, 1 / len(STAKES))
-        self._purses = [_Purse(mean, lowest, items, stakes)]
+        self._wealths = [_Wealth(mean, lowest, items, stakes)]
         if hints:
             worst_loss = mean - hints.mean - hints.lowest_miss
             stakes = {min(stake * worst_loss, max(STAKES)): part for stake, part in STAKES_ON_HINTS.items()}
-            self._purses.append(_Purse(mean - hints.mean, hints.lowest_miss, items, stakes))
+            self._wealths.append(_Wealth(mean - hints.mean, hints.lowest_miss, items, stakes))
         self._goal = 1 / alpha
         self._wealth = 1.0
         self.won = False
@@ -72,7 +72,7 @@ class Bet:
     def see(self, value: float, guess: float = 0) -> None:
         if self.won:
             return
-        for purse, seen in zip(self._purses, (value, value - guess), strict=False):
+        for purse, seen in zip(self._wealths, (value, value - guess), strict=False):
             purse.see(seen)
-        self._wealth = math.fsum(held for purse in self._purses for held in purse.wealth)
-        self.won = self._wealth >= self._goal or any(purse.overdrawn for purse in self._purses)
+        self._wealth = math.fsum(held for purse in self._wealths for held in purse.wealth)
+        self.won = self._wealth >= self._goal or any(purse.overdrawn for purse in self._wealths)

@@ -1,4 +1,4 @@
-"""A card that is not there. Only the questions that are asked of a card are answered; every choice stays vLLM's."""
+"""A GPU that is not there. Only the questions that are asked of a GPU are answered; every choice stays vLLM's."""
 
 import os
 import sys
