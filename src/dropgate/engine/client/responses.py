@@ -74,9 +74,9 @@ def read_completion(body: bytes, who: str) -> Completion:
         model=str(answer.get("model") or ""),
     )
     # A model that stops at once, or thinks in secret, has spent tokens. A server that does not count them must at
-    # least give an empty text and say that the model ended it.
+    # least give an empty text and say how it ended.
     wrote = completion.text or completion.reasoning or completion.tool_calls or completion.ids or tokens
-    if not (wrote or (tokens is None and content == "" and choice.get("finish_reason") == "stop")):
+    if not (wrote or (tokens is None and content == "" and choice.get("finish_reason") in ("stop", "length"))):
         raise RequestRefusedError(f"{who} answered HTTP 200, but generated nothing.", BAD_GATEWAY)
     return completion
 
