@@ -166,7 +166,7 @@ def test_two_columns_of_answers_that_agree_or_are_told_apart(read):
         ("prompt,answer\na,\"['x', 'y']\"\n", None, "name the column answers"),
         ([{"prompt": "a", "answer": float("nan")}], None, "line 1: the answer is empty"),
         ([{"prompt": "a", "choices": [*"xyz"], "answer": 1}], None, "from 0 or from 1"),
-        ([{"prompt": "a", "choices": [*"xyz"], "answer": "w"}], None, "'w' is not one of its choices"),
+        ([{"prompt": "a", "choices": [*"xyz"], "answer": "w"}], None, "'w' is not the letter or text of one"),
         ([{"messages": HI}], None, "no column named answer/.*Its columns are: 'messages'.*match: judge"),
         ([{"messages": HI, "context": "c", "answer": "a"}], None, "the row has context as well"),
         ([{"prompt": "a", "answer": "a", "temperature": 21}], None, r"temperature is 21.*ignore: \[temperature\]"),
@@ -324,3 +324,11 @@ def test_a_call_is_what_the_server_gave_as_one(read, answer, is_call):
     replies = [reply_from(each, [], reasons=False) for each in completions]
     marks = [mark("json", question_of(read.spec, item), r.text, imitates_call=r.imitates_call) for r in replies]
     assert marks == [is_call, False, not is_call]
+
+
+def test_answers_may_name_their_options_by_letter_in_one_row_and_by_text_in_the_next(marks):
+    rows = "prompt,choices,answer\na,red|blue|green,B\nb,red|blue|green,green\n"
+    assert marks(rows, ["B", "C"], match="choice") != marks(rows, ["C", "B"], match="choice")
+    assert marks(rows, ["B", "C"], match="choice") == marks(
+        rows.replace(",green\n", ",C\n"), ["B", "C"], match="choice"
+    )

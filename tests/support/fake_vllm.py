@@ -71,7 +71,7 @@ class Engine:
             "prompt_logprobs": [{token: {"logprob": -0.1, "rank": 1}} for token in ids],
             "logprobs": {"tokens": ["token_id:7"] * length, "top_logprobs": [{"token_id:7": -0.1}] * length},
         }
-        return {"choices": [choice], "prompt_token_ids": ids, "usage": {"completion_tokens": len(said)}}
+        return {"choices": [choice], "prompt_token_ids": ids, "usage": {"completion_tokens": len(said) or 1}}
 
     def reply_to(self, body):
         time.sleep(body.get("sleep", 0))

@@ -23,7 +23,7 @@ def tools(facts: RenderedTemplate) -> Iterator[Finding]:
     if facts.needs_tools:
         yield from flaws
     elif blocking := [flaw for flaw in flaws if flaw.ends_run]:
-        yield note(blocking[0].code, f"It is not fit for a slot that needs tools. {blocking[0].message}")
+        yield note(blocking[0].code, f"Tool calling will not work. {blocking[0].message}")
 
 
 def _definitions(facts: RenderedTemplate) -> Iterator[Finding]:

@@ -19,11 +19,13 @@ if TYPE_CHECKING:
 
 
 def check(
-    model: Annotated[str | None, typer.Argument(help="As for triage. Leave it out to judge a template alone.")] = None,
+    model: Annotated[
+        str | None, typer.Argument(help="A hub model or a folder. Leave it out to check only --template.")
+    ] = None,
     template: Annotated[
         Path | None, typer.Option(help="A Jinja file. With MODEL, it replaces the model's own.")
     ] = None,
-    tools: Annotated[bool, typer.Option("--tools", help="Tool calling is needed, so its faults block.")] = False,
+    tools: Annotated[bool, typer.Option("--tools", help="Fail if the template mishandles tool calls.")] = False,
     pull: Annotated[bool, typer.Option("--pull", help="Download a hub model's weights, to scan them too.")] = False,
     slot: SlotName = None,
     vllm_arg: VllmArgs = None,
@@ -55,7 +57,7 @@ def check(
         findings = apply_waivers(found, settings.slot.waive)
         verdict = verdict_of(findings)
         reason = (
-            f"Nothing that shows without {'a GPU' if plan and plan.exact else 'an engine'} is wrong."
+            f"No blocking problems found. vLLM {'built it with no GPU' if plan and plan.exact else 'was not started'}."
             if verdict is Verdict.PASS
             else worst_first(findings)[0].message
         )

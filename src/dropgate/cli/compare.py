@@ -17,7 +17,7 @@ from dropgate.findings import Verdict, some, worst_first
 if TYPE_CHECKING:
     from dropgate.evaluation.logs.samples import Side
 
-SIDE = "A run (its id, the beginning of that, or latest), or a file or folder from lm_eval --log_samples."
+SIDE = "A run (its id, a prefix of it, or latest), or a file or folder from lm_eval --log_samples."
 
 
 class Policy(StrEnum):
@@ -32,20 +32,22 @@ def compare(
     margin: Annotated[
         str | None, typer.Option(help="In points; percent for likelihood. Sized to each task if left out.")
     ] = None,
-    metric: Annotated[str | None, typer.Option(help="Of sample files. By default their first.")] = None,
-    filter_name: Annotated[str | None, typer.Option("--filter", help="Of sample files, such as strict-match.")] = None,
-    policy: Annotated[Policy, typer.Option(help="As for a slot's gate.")] = Policy.DEFAULT,
+    metric: Annotated[str | None, typer.Option(help="The lm-eval metric. Default: the first.")] = None,
+    filter_name: Annotated[
+        str | None, typer.Option("--filter", help="The lm-eval filter, such as strict-match.")
+    ] = None,
+    policy: Annotated[Policy, typer.Option(help="How strict the gate is.")] = Policy.DEFAULT,
     stop_early: Annotated[
         bool, typer.Option("--stop-early", help="Read items only until the verdict is known.")
     ] = False,
-    seed: Annotated[int, typer.Option(help="Of the order in which --stop-early reads them.")] = 0,
+    seed: Annotated[int, typer.Option(help="The seed for --stop-early's item order.")] = 0,
     as_json: AsJson = False,
     verbose: Verbose = False,
     report: Annotated[
-        Path | None, typer.Option("--report", "--output", "-o", help="Of two runs, write the report to this file.")
+        Path | None, typer.Option("--report", "--output", "-o", help="Write an HTML report. Both sides must be runs.")
     ] = None,
 ) -> None:
-    """Hold a candidate's results against a baseline's, item by item."""
+    """Compare two runs, or two sets of lm-eval samples, item by item."""
     with command(as_json=as_json, verbose=verbose) as terminal:
         from dropgate.compare.comparison import compare as compare_sides
 

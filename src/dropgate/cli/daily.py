@@ -16,12 +16,12 @@ from dropgate.findings import Verdict
 
 
 def runs(
-    slot: Annotated[str | None, typer.Option(help="Only this slot's.")] = None,
-    model: Annotated[str | None, typer.Option(help="Only those whose model's name holds this.")] = None,
+    slot: Annotated[str | None, typer.Option(help="Only this slot's runs.")] = None,
+    model: Annotated[str | None, typer.Option(help="Only models whose name contains this.")] = None,
     verdict: Annotated[Verdict | None, typer.Option(case_sensitive=False, help="Only those with this verdict.")] = None,
     state: Annotated[str | None, typer.Option(help="Such as waiting, or 'in production'.")] = None,
     since: Annotated[str | None, typer.Option(metavar="DURATION", help="Such as 7d.")] = None,
-    limit: Annotated[int, typer.Option(min=1, max=10_000, help="At most so many, the newest.")] = 30,
+    limit: Annotated[int, typer.Option(min=1, max=10_000, help="The most runs to list.")] = 30,
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:
@@ -44,12 +44,12 @@ def runs(
         found = (run for run in registry.listing.search(*clauses) if (model or "").casefold() in run.model.casefold())
         listed = list(islice(found, limit))
         rows = [run.model_dump() | {"verdict": run.verdict or None} for run in listed]
-        terminal.answer({"runs": rows}, runs_view(listed) if listed else plain("No such runs."))
+        terminal.answer({"runs": rows}, runs_view(listed) if listed else plain("No runs found."))
 
 
 def logs(
     run: RunId,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the run has ended.")] = False,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run ends.")] = False,
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:
@@ -69,7 +69,7 @@ def logs(
 
 def cancel(
     run: RunId,
-    reason: Annotated[str, typer.Option(help="Goes on the record.")] = "",
+    reason: Annotated[str, typer.Option(help="Why; it is recorded.")] = "",
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:
@@ -85,7 +85,7 @@ def cancel(
 
 def reject(
     run: RunId,
-    reason: Annotated[str, typer.Option(help="Goes on the record.")],
+    reason: Annotated[str, typer.Option(help="Why; it is recorded.")],
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:

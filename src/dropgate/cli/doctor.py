@@ -19,7 +19,7 @@ def doctor(
     boot: Annotated[
         bool, typer.Option("--boot", help="Also run a small model on this host, and write a report.")
     ] = False,
-    slot: Annotated[str | None, typer.Option(help="Whose engine --boot uses. By default the first.")] = None,
+    slot: Annotated[str | None, typer.Option(help="The slot whose engine --boot uses. Default: the first.")] = None,
 ) -> None:
     """Check the site file, this machine's GPUs and compilers, the services, the disks and the hub token."""
     with command(as_json=as_json, verbose=verbose) as terminal:

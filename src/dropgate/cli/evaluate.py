@@ -15,17 +15,17 @@ def evaluate(
     url: Annotated[str, typer.Option(help="An OpenAI-compatible server, ending in /v1.")],
     model: Annotated[str, typer.Option(help="The name that the server knows it by.")],
     suite: Annotated[str | None, typer.Option(help="A suite's name or file. By default the slot's.")] = None,
-    slot: Annotated[str | None, typer.Option(help="Whose suite, needs and sampling apply.")] = None,
+    slot: Annotated[str | None, typer.Option(help="The slot whose suite, needs and sampling apply.")] = None,
     base: Annotated[bool, typer.Option("--base", help="Prompt it with plain text, at /v1/completions.")] = False,
-    thinking_tokens: Annotated[int | None, typer.Option(min=0, help="Added to each task's limit on a reply.")] = None,
+    thinking_tokens: Annotated[
+        int | None, typer.Option(min=0, help="Extra tokens for a reasoning model's thinking.")
+    ] = None,
     concurrency: Annotated[int, typer.Option(min=1, max=512, help="The most requests in flight.")] = 16,
     body: Annotated[str | None, typer.Option(help="JSON to add to each request. A null leaves that field out.")] = None,
-    reuse: Annotated[bool, typer.Option("--reuse", help="Ask only what the last runs on this server did not.")] = False,
+    reuse: Annotated[bool, typer.Option("--reuse", help="Reuse cached replies, and request only the rest.")] = False,
     key_variable: Annotated[
         str | None,
-        typer.Option(
-            metavar="NAME", help="The variable with its key. OPENAI_API_KEY goes only to OpenAI or OPENAI_BASE_URL."
-        ),
+        typer.Option(metavar="NAME", help="The environment variable that contains the server's API key."),
     ] = None,
     timeout: Annotated[
         str | None, typer.Option(help="How long to wait for one reply, such as 10m. By default sized to each request.")

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from dropgate.fit.setup import Setup
 
 TAKES_VLLM_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
-Version = Annotated[str | None, typer.Option("--vllm-version", help="By default, the one that a GPU host gets.")]
+Version = Annotated[str | None, typer.Option("--vllm-version", help="Default: the version installed on GPU hosts.")]
 
 
 def fit(

@@ -19,7 +19,7 @@ from dropgate.runtime.processes import API_KEY
 def promote(
     run: RunId,
     accept: Annotated[
-        str | None, typer.Option(metavar="REASON", help="Take an inconclusive run. The reason goes on the record.")
+        str | None, typer.Option(metavar="REASON", help="Promote an inconclusive run, and record this reason.")
     ] = None,
     as_json: AsJson = False,
     verbose: Verbose = False,
@@ -44,7 +44,7 @@ def promote(
 
 def rollback(
     slot: Slot,
-    reason: Annotated[str, typer.Option(help="Goes on the record.")] = "",
+    reason: Annotated[str, typer.Option(help="Why; it is recorded.")] = "",
     to: Annotated[int | None, typer.Option(min=1, help="Any version that has been in production.")] = None,
     as_json: AsJson = False,
     verbose: Verbose = False,
@@ -67,7 +67,7 @@ def serve(
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="By default the slot's, or 8000.")] = None,
     host: Annotated[str, typer.Option(help=f"Any address but loopback needs a key in {API_KEY}.")] = "127.0.0.1",
     show: Annotated[bool, typer.Option("--print", help="Print the `vllm serve` command, and serve nothing.")] = False,
-    poll_s: Annotated[float, typer.Option("--poll", min=0.1, help="Seconds between looks at the alias.")] = 10,
+    poll_s: Annotated[float, typer.Option("--poll", min=0.1, help="Seconds between checks for a new version.")] = 10,
     as_json: AsJson = False,
     verbose: Verbose = False,
     drain_s: Annotated[

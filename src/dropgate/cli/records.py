@@ -81,7 +81,7 @@ def write_page(path: Path, page: str) -> Path:
 
 
 def ui(
-    port: Annotated[int, typer.Option(min=1, max=65535, help="On loopback.")] = UI_PORT,
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The local port.")] = UI_PORT,
     browser: Annotated[bool, typer.Option(help="Open it in a browser.")] = True,
     verbose: Verbose = False,
     waiting: Annotated[bool, typer.Option("--waiting", help="Open it on what waits for a decision.")] = False,

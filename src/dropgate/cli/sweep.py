@@ -17,9 +17,11 @@ from dropgate.runtime.values import GIB
 
 def sweep(
     models: Annotated[
-        list[str] | None, typer.Argument(help="By default the site's, or every slot's incumbent.")
+        list[str] | None, typer.Argument(help="Default: sweep.models, or every slot's incumbent.")
     ] = None,
-    recipe: Annotated[list[str] | None, typer.Option(help="By default the site's: nvfp4, nvfp4a16 and fp8.")] = None,
+    recipe: Annotated[
+        list[str] | None, typer.Option(help="Repeatable. Default: sweep.recipes in the site file.")
+    ] = None,
     slot: SlotName = None,
     here: Here = False,
     as_json: AsJson = False,
@@ -87,8 +89,8 @@ def export(
 
 
 def gc(
-    budget: Annotated[str, typer.Option(help="What weights may take in all, such as 500G.")] = "500G",
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    budget: Annotated[str, typer.Option(help="The most disk for weights, such as 500G.")] = "500G",
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List what would be deleted, and delete nothing.")] = False,
     as_json: AsJson = False,
     verbose: Verbose = False,
     keep: Annotated[int, typer.Option(min=1, help="How many versions before each incumbent keep their weights.")] = 3,

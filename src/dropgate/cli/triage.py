@@ -16,16 +16,19 @@ if TYPE_CHECKING:
     from dropgate.pipeline.request import Job, TriageRequest
 
 Quantize = Annotated[
-    str | None, typer.Option(help="Convert it first: nvfp4-mixed, nvfp4, nvfp4a16, fp8...; auto, only to fit; or none.")
+    str | None,
+    typer.Option(help="Convert it first with this recipe, such as nvfp4. auto: only if it does not fit. none: never."),
 ]
 
 
 def triage(
     model: Model,
     slot: SlotName = None,
-    suite: Annotated[str | None, typer.Option(help="A suite's name or file. Only the slot's own promotes.")] = None,
+    suite: Annotated[
+        str | None, typer.Option(help="A suite's name or file. Only a run of the slot's own can be promoted.")
+    ] = None,
     quantize: Quantize = None,
-    no_promote: Annotated[bool, typer.Option("--no-promote", help="Leave production alone on a pass.")] = False,
+    no_promote: Annotated[bool, typer.Option("--no-promote", help="Do not promote it, even if it passes.")] = False,
     fresh: Annotated[
         bool, typer.Option("--fresh", help="Ignore the response cache, and ask every item again.")
     ] = False,
@@ -35,7 +38,9 @@ def triage(
     detach: Detach = False,
     as_json: AsJson = False,
     verbose: Verbose = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what it would cost, and boot nothing.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Estimate the items, download and GPU time, and boot nothing.")
+    ] = False,
 ) -> None:
     """Check a checkpoint, evaluate it on vLLM, log the verdict, and promote it if it passes."""
     with command(as_json=as_json, verbose=verbose) as terminal:

@@ -14,19 +14,17 @@ from dropgate.errors import InputError
 
 def rehearse(
     slot: Slot,
-    vllm_version: Annotated[
-        str | None, typer.Option(help="By default the slot's, as after a change of driver.")
-    ] = None,
+    vllm_version: Annotated[str | None, typer.Option(help="The version to try. Default: the slot's.")] = None,
     vllm_arg: VllmArgs = None,
     soak: Annotated[
-        str | None, typer.Option(metavar="DURATION", help="Then keep mixed load on it, such as 48h.")
+        str | None, typer.Option(metavar="DURATION", help="Then run mixed load for this long, such as 48h.")
     ] = None,
     here: Here = False,
     detach: Detach = False,
     as_json: AsJson = False,
     verbose: Verbose = False,
 ) -> None:
-    """Run the slot's incumbent on another engine, driver or flags, and hold it against the old ones."""
+    """Test the slot's production model on a new vLLM version, driver or flags."""
     with command(as_json=as_json, verbose=verbose) as terminal:
         seconds_of("--soak", soak)
         from dropgate.pipeline.rehearsal.stages import plan_rehearsal
@@ -38,7 +36,7 @@ def rehearse(
 def loadtest(
     slot: Slot,
     duration: Annotated[str, typer.Option(help="Shared among the levels of concurrency.")] = "10m",
-    concurrency: Annotated[list[int] | None, typer.Option(min=1, help="Repeat it. By default the slot's.")] = None,
+    concurrency: Annotated[list[int] | None, typer.Option(min=1, help="Repeatable. Default: the slot's.")] = None,
     url: Annotated[str | None, typer.Option(help="Where the slot is served, if not by `dropgate serve`.")] = None,
     detach: Detach = False,
     as_json: AsJson = False,

@@ -60,7 +60,7 @@ def tasks_view(tasks: Sequence["TaskResult"]) -> Iterator[RenderableType]:
             "baseline": "" if task.baseline_score is None else show_score(task, task.baseline_score),
             "difference (interval)": show_difference(task),
             "margin": f"{task.margin:g}" if compared else "",
-            "could see": "" if task.detectable_drop is None else f"{task.detectable_drop:.1f}",
+            "detects": "" if task.detectable_drop is None else f"{task.detectable_drop:.1f}",
             "unparsed": show_unparsed(task),
             "recovery": "" if task.recovery_percent is None else f"{task.recovery_percent:.0f}%",
             "lost/won": f"{task.lost}/{task.gained}" if compared else "",
@@ -106,13 +106,15 @@ def cost_view(cost: "Cost") -> Iterator[RenderableType]:
             (t.name, f"{t.items:,}", f"{t.requests:,}", f"{t.prompt_tokens:,}", t.detectable_drop or "")
             for t in cost.tasks
         ]
-        yield table(("task", "items", "requests", "prompt tokens", "drop it can see"), rows)
+        yield table(("task", "items", "requests", "prompt tokens", "detectable drop"), rows)
         first = f", and up to {cost.baseline_items:,} for the incumbent" if cost.baseline_items else ""
         yield plain(f"\nItems     {cost.items:,} of {cost.suite}{first}\nDownload  {cost.download_gib:.2f} GiB")
         if cost.hours is None:
-            yield plain(f"Time      unknown: no run on {cost.gpu} has shown its pace")
+            yield plain(f"Time      unknown until one triage has run on {cost.gpu}")
         else:
             yield plain(f"Time      about {duration(3600 * cost.hours)} of {cost.gpu}, by run {cost.paced_by}")
+    else:
+        yield plain("There is no estimate, because a check would end the triage first:")
     yield from findings_view(cost.findings)
 
 

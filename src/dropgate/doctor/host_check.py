@@ -58,9 +58,12 @@ def _mlflow(site: Site) -> Iterator[Finding]:
         Registry(site).models.slots()
         with suppress(DropgateError):  # An account that may only read.
             yield from compare_hosts(Registry(site), site)
+    if site.hosts and (name := site.this_host()[0]) not in site.hosts:
+        message = f"{name} is not among the site's hosts, so it cannot promote or roll back."
+        yield warn("host-unlisted", message, "Add it to hosts, or set DROPGATE_HOST to its name there.")
     if site.is_fleet and not all(map(os.environ.get, ("MLFLOW_TRACKING_URI", "PREFECT_API_URL"))):
         fix = "Set MLFLOW_TRACKING_URI and PREFECT_API_URL on every host."
-        yield warn("not-joined", "The site has several hosts, and this one keeps its runs to itself.", fix)
+        yield warn("not-joined", "This host is not connected to the site's MLflow and Prefect servers.", fix)
 
 
 def _prefect(site: Site) -> Iterator[Finding]:
@@ -99,4 +102,6 @@ def _windows(site: Site) -> Iterator[Finding]:
     for name, host in site.hosts.items():
         if host.role == "production" and site.is_fleet and not (host.window and host.free):
             lacks = "free and restore commands" if host.window else "window"
-            yield note("production-unused", f"{name} has no {lacks}, so what needs its GPUs stays inconclusive.")
+            yield note(
+                "production-unused", f"{name} has no {lacks}, so models that need its GPUs will be inconclusive."
+            )

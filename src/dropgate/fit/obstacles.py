@@ -79,7 +79,7 @@ def _link(setup: Setup) -> Iterator[Finding]:
         )
     if setup.release.fills_the_gpu and "--gpu-memory-utilization" not in setup.flags and not setup.spec.is_cpu:
         message = f"The plan is for --gpu-memory-utilization {setup.utilization:g}, which a triage passes."
-        yield note("utilisation-assumed", message, "Left unset, this vLLM takes all but a GiB or two of the GPU.")
+        yield note("utilisation-assumed", message, "Pass it when you serve too, or vLLM takes nearly the whole GPU.")
     if setup.utilization >= 0.95 and not setup.spec.is_cpu:
         message = f"At a utilisation of {setup.utilization:g}, vLLM has run out of memory after passing its own check."
         yield warn("little-headroom", message, "Use 0.92, or a lower --max-num-seqs.")

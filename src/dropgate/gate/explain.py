@@ -73,7 +73,7 @@ def blind_spots(rules: Sequence[Rule], strictness: Strictness, cared_points: flo
         yield warn(
             "cannot-see-drop",
             f"Too few items: {some(blind, 8)}.",
-            "Give those tasks more items and narrower margins: half the drop takes four times the items.",
+            "To detect a drop half as large, use four times the items and half the margin.",
         )
 
 

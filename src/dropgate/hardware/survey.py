@@ -13,7 +13,7 @@ format: 1
 hosts:
   {host}:
     role: bench  # Or production, or sandbox. A machine on its own is its own production.
-{GPUs}
+{cards}
   # prod:
   #   role: production
   #   gpu: h100-nvl

@@ -107,10 +107,7 @@ def way_of_naming(answered: Sequence[tuple[str, Choices, str]], types: Collectio
         if len(found) == len(answered):
             fitting[way] = found
     if not fitting:
-        nearest = min((list(places(way)) for way in WAYS), key=lambda found: found.count(None))
-        where, _, answer = answered[nearest.index(None)]
-        message = f"{where}: the answer {answer[:60]!r} is not one of its choices."
-        raise InputError(message, "Give each answer as its option's letter or text.")
+        return "text", [_named_in_words(*row) for row in answered]
     if "text" in fitting and "label" not in fitting and all(choices.are_strings for _, choices, _ in answered):
         if {*types} == {str}:
             return "text", fitting["text"]
@@ -122,6 +119,17 @@ def way_of_naming(answered: Sequence[tuple[str, Choices, str]], types: Collectio
             if choices.texts[one] != choices.texts[another]:
                 raise _two_readings(where, answer, choices, {way: one, other: another})
     return way, found
+
+
+def _named_in_words(where: str, choices: Choices, answer: str) -> int:
+    """In a file that mixes letters and texts. A number could count from 0 or 1, so it cannot be among them."""
+    places = {way: place for way in WAYS[:4] if (place := choices.place(answer, way)) is not None}
+    if not places:
+        message = f"{where}: the answer {answer[:60]!r} is not the letter or text of one of its choices."
+        raise InputError(message, "Give each answer as its option's letter or text, or give them all as numbers.")
+    if len({choices.texts[place] for place in places.values()}) > 1:
+        raise _two_readings(where, answer, choices, places)
+    return next(iter(places.values()))
 
 
 def _two_readings(where: str, answer: str, choices: Choices, places: Mapping[str, int]) -> InputError:

@@ -103,7 +103,7 @@ def roll_back(registry: Registry, slot: str, reason: str, to: int | None = None)
 
 def refuse_sandbox(site: Site) -> None:
     if where := site.not_trusted:
-        fix = "" if site.in_sandbox else "Use one of them, or list this one; DROPGATE_HOST gives its name."
+        fix = "" if site.in_sandbox else "Use a listed host, add this one to hosts, or set DROPGATE_HOST."
         raise InputError(f"This is {where}. It cannot change production.", fix)
 
 
