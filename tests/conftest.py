@@ -1,12 +1,17 @@
 import os
+import shutil
+from contextlib import closing
 
 import pytest
 from huggingface_hub import constants
 
 from dropgate import paths
+from dropgate.registry.store import Registry
 from dropgate.runtime.processes import NO_TELEMETRY
+from tests.support import command
 from tests.support.hub import Hub, use_own_cache
 from tests.support.tiny import Tiny
+from tests.support.warm import Warm, copying_empty_database
 
 os.environ.update(NO_TELEMETRY, DROPGATE_PASS_ENV="FAKE_*,BOOT_*")  # The stand-in for vLLM reads these.
 for variable in ("DROPGATE_SITE", "DROPGATE_HOST", "MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "PREFECT_API_URL"):
@@ -48,6 +53,15 @@ def never_the_users_home(tmp_path_factory):
     os.environ.update(OMP_WAIT_POLICY="PASSIVE", KMP_BLOCKTIME="0")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def quick_starts(never_the_users_home, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("warm")
+    with closing(Warm(folder, empty := folder / "empty.db")) as warm, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(command, "warm", warm)
+        patch.setattr("dropgate.registry.connection.relocate", copying_empty_database(empty))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def home(request, tmp_path, monkeypatch):
     """Slow tests keep the user's engines, so that each is installed once."""
@@ -56,6 +70,17 @@ def home(request, tmp_path, monkeypatch):
         monkeypatch.setenv("DROPGATE_CACHE", str(tmp_path / "cache"))
     (tmp_path / "home").mkdir()
     return tmp_path / "home"
+
+
+@pytest.fixture
+def copy_home(home):
+    """Makes this test's home a copy of one that a module's fixture built."""
+    return lambda built: shutil.copytree(built, home, symlinks=True, dirs_exist_ok=True)
+
+
+@pytest.fixture
+def client(home):
+    return Registry().connection.client
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from tests.support.command import run, run_json
     ],
 )
 def test_bad_input_gets_one_message_and_exit_code_2(arguments, message, home):
-    result = run("triage", *arguments)
+    result = run("triage", *arguments, cold=True)
     assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
     assert message in result.stderr
     assert not (home / "mlflow.db").exists()
@@ -42,4 +42,4 @@ def test_every_commands_example_is_one_that_it_takes():
 
 def test_the_shell_completes_commands():
     asked = {"_DROPGATE_COMPLETE": "complete_bash", "COMP_WORDS": "dropgate re", "COMP_CWORD": 1}
-    assert set(run(env=asked).stdout.split()) == {"rehearse", "reject", "report"}
+    assert set(run(env=asked, cold=True).stdout.split()) == {"rehearse", "reject", "report"}

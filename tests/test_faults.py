@@ -31,13 +31,11 @@ def model(home, site, tiny):
     return tiny
 
 
-def with_fault(fault, *arguments, env=None):
+def with_fault(fault, *arguments, **options):
     """Also waits for every process that it started to be gone. Those that rename themselves are found by folder."""
     folder = Path(os.environ["DROPGATE_HOME"], uuid.uuid4().hex)
     folder.mkdir()
-    result = run(
-        "-P", FAULTY, *arguments, "--json", program=sys.executable, env={"FAULT": fault, **(env or {})}, cwd=folder
-    )
+    result = run(*arguments, "--json", fault=fault, cwd=folder, **options)
 
     def left():
         return [each for each in psutil.process_iter(["cwd"]) if each.info["cwd"] == str(folder)]
@@ -48,9 +46,10 @@ def with_fault(fault, *arguments, env=None):
 
 def test_kill_9_at_every_stage_and_then_the_same_command(model):
     for stage in STAGES.split():
-        assert with_fault(f"if moment == '{stage} ends': os.kill(os.getpid(), 9)", "triage", model).returncode == -9
+        kill = f"if moment == '{stage} ends': os.kill(os.getpid(), 9)"
+        assert with_fault(kill, "triage", model, cold=stage in ("boot", "promote")).returncode == -9
         assert Registry().models.incumbent("default") is None or stage == "promote"
-    answer = run_json("triage", model, code=0)
+    answer = run_json("triage", model, code=0, cold=True)
     assert (answer["reused"], answer["version"], len(Registry().models.versions("default"))) == (True, 1, 1)
     verdicts = [(each.verdict, each.stage) for each in reversed(Registry().runs.recent(50))]
     assert verdicts[:-3] == [("error", stage) for stage in STAGES.split()[:-2]]
@@ -59,7 +58,8 @@ def test_kill_9_at_every_stage_and_then_the_same_command(model):
 
 def test_two_triages_at_once_in_one_home_take_turns_and_the_second_is_judged_against_the_first(model, home):
     with ThreadPoolExecutor() as pool:
-        both = pool.map(lambda each: run_json("triage", each, code=0), (slow_to_boot(home / str(n), n) for n in (1, 2)))
+        models = [slow_to_boot(home / str(n), n) for n in (1, 2)]
+        both = pool.map(lambda each: run_json("triage", each, code=0, cold=True), models)
         assert {(each["version"], each["incumbent_version"]) for each in both} == {(1, None), (2, 1)}
 
 
@@ -82,13 +82,13 @@ def test_a_hung_engine_is_restarted_and_a_verdict_waits_for_mlflow(model, tmp_pa
 def test_a_sigterm_that_lands_in_one_of_asyncios_tasks_stops_the_run(model):
     fault = "import dropgate.evaluation.cache as store, signal\nkeep = store.ReplyWriter.keep\n"
     fault += "def once(*given): store.ReplyWriter.keep = keep; keep(*given); signal.raise_signal(signal.SIGTERM)\n"
-    result = with_fault(fault + "if moment == 'evaluate begins': store.ReplyWriter.keep = once", "triage", model)
+    fault += "if moment == 'evaluate begins': store.ReplyWriter.keep = once"
+    result = with_fault(fault, "triage", model, cold=True)
     (recorded,) = Registry().runs.recent(5)
     assert (result.returncode, recorded.verdict, recorded.stage) == (-signal.SIGTERM, "error", "evaluate")
     assert Registry().models.incumbent("default") is None
 
 
-@pytest.mark.long
 def test_a_crash_is_held_against_a_repeat_until_a_fresh_run_has_none(model, home):
     model.edit("generation_config.json", dies_at=20)
     env = {"FAKE_DEATH": home / "died"}
@@ -97,7 +97,6 @@ def test_a_crash_is_held_against_a_repeat_until_a_fresh_run_has_none(model, home
     assert run_json("triage", model, "--fresh", code=0, env=env)["promoted"]
 
 
-@pytest.mark.long
 def test_beside_an_incumbent_in_doubt_no_candidate_passes_or_fails_and_no_reply_is_kept(model, home):
     model.edit("generation_config.json", right=29)
     run_json("triage", model, code=0)
@@ -109,7 +108,6 @@ def test_beside_an_incumbent_in_doubt_no_candidate_passes_or_fails_and_no_reply_
     assert run_json("triage", rival, code=0)["promoted"]
 
 
-@pytest.mark.long
 def test_damaged_stores_are_set_aside_but_for_mlflows(model, home):
     run_json("triage", model, "--no-promote", code=0)
     (home / "outbox/torn").mkdir()
@@ -117,7 +115,7 @@ def test_damaged_stores_are_set_aside_but_for_mlflows(model, home):
         (home / name).write_text("[]" * 999)
     for journal in home.rglob("*.db-*"):
         journal.unlink()
-    result = run("triage", model)
+    result = run("triage", model, cold=True)
     assert (result.returncode, result.stderr.count("was set aside")) == (0, 3)
     (home / "mlflow.db").write_text("[]" * 999)
     assert "restore it" in run_json("status", code=4)["fix"]

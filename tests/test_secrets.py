@@ -95,7 +95,8 @@ def test_a_triage_records_no_password_and_its_engine_sees_no_key(home, site, tin
     with Fleet(tmp_path) as fleet:
         fleet.start_prefect()
         env = {"PREFECT_API_URL": fleet.prefect.replace("://", f"://me:{SECRET}@"), "PREFECT_HOME": home / "prefect"}
-        outcome = run_json("triage", tiny, code=0, env=env | {"OPENAI_API_KEY": f"sk-{SECRET}", "HOOK": SECRET})
+        env |= {"OPENAI_API_KEY": f"sk-{SECRET}", "HOOK": SECRET}
+        outcome = run_json("triage", tiny, code=0, env=env, cold=True)
     assert outcome["flow_run_url"].startswith(fleet.prefect.removesuffix("/api"))
     assert "'PATH'" in next(home.rglob("engine.log")).read_text()
     assert (SECRET in json.dumps(outcome), holding_it(home)) == (False, [])

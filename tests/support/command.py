@@ -1,4 +1,8 @@
-"""Running the real command, and watching what it starts."""
+"""Running the command, and watching what it starts.
+
+`run` takes a fork of a warm process, which saves most of a command's time. `start`, and `run` with `cold=True`, take
+the real executable, with its imports and a Prefect server of the home's own.
+"""
 
 import json
 import os
@@ -20,12 +24,19 @@ if moment == "evaluate begins":
     client.STALL_S = 5
     next(each for each in psutil.Process().children(True) if each.name().startswith("VLLM::")).suspend()
 """
+LIMIT_S = 1200
+warm = None
+"""The `Warm` of this pytest process."""
+
+
+def _environment(extra):
+    return os.environ | {name: str(value) for name, value in (extra or {}).items()}
 
 
 def start(*arguments, env=None, program=DROPGATE, cwd=None):
     return subprocess.Popen(
         [program, *map(str, arguments)],
-        env=os.environ | {name: str(value) for name, value in (env or {}).items()},
+        env=_environment(env),
         cwd=cwd,
         text=True,
         stdout=subprocess.PIPE,
@@ -35,10 +46,16 @@ def start(*arguments, env=None, program=DROPGATE, cwd=None):
     )
 
 
-def run(*arguments, **options):
-    with start(*arguments, **options) as process:
+def run(*arguments, env=None, program=DROPGATE, cwd=None, cold=False, fault=None):
+    """`fault` is Python for `faulty.py` to run at each stage."""
+    env = _environment(env) | ({"FAULT": fault} if fault else {})
+    if warm and not cold and program == DROPGATE and warm.can_take(env):
+        return warm.run(FAULTY if fault else DROPGATE, [*map(str, arguments)], env, cwd, LIMIT_S)
+    if fault:
+        program, arguments = sys.executable, ("-P", FAULTY, *arguments)
+    with start(*arguments, env=env, program=program, cwd=cwd) as process:
         try:
-            out, err = process.communicate(timeout=1200)
+            out, err = process.communicate(timeout=LIMIT_S)
         finally:
             process.kill()
     return subprocess.CompletedProcess(process.args, process.returncode, out, err)
