@@ -6,7 +6,6 @@ import pytest
 from huggingface_hub import constants
 
 from dropgate import paths
-from dropgate.registry.store import Registry
 from dropgate.runtime.processes import NO_TELEMETRY
 from tests.support import command
 from tests.support.hub import Hub, use_own_cache
@@ -80,6 +79,8 @@ def copy_home(home):
 
 @pytest.fixture
 def client(home):
+    from dropgate.registry.store import Registry  # MLflow is imported only once its telemetry is off.
+
     return Registry().connection.client
 
 

@@ -1,4 +1,4 @@
-"""An operator's day on one machine, through the real commands. Each test goes on from the one before."""
+"""An operator's day on one machine, through the real commands."""
 
 import json
 import re
@@ -10,25 +10,18 @@ import pytest
 
 from dropgate.registry.store import Registry
 from dropgate.status.activity import activity
-from tests.support.command import ROOT, all_gone, codes, descendants, run, run_json, start, wait_for
+from tests.support.command import DROPGATE, ROOT, all_gone, codes, descendants, run, run_json, start, wait_for
 from tests.support.fleet import webhook
 from tests.support.scripted import on_fake_engine, scripted_slot, slow_to_boot
-
-
-@pytest.fixture(scope="module")
-def day(tmp_path_factory):
-    home = tmp_path_factory.mktemp("day") / "home"
-    home.mkdir()
-    with webhook() as (address, told):
-        slot = scripted_slot(home, policy={"approval": True}, **on_fake_engine(home))
-        (home / "site.yaml").write_text(json.dumps({"slots": {"default": slot}, "notify": {"webhook": address}}))
-        yield home, told
+from tests.support.tiny import Tiny
 
 
 @pytest.fixture
-def home(day, monkeypatch):
-    monkeypatch.setenv("DROPGATE_HOME", str(day[0]))
-    return day[0]
+def told(home, site):
+    with webhook() as (address, messages):
+        slot = scripted_slot(home, policy={"approval": True}, **on_fake_engine(home))
+        site(json.dumps({"slots": {"default": slot}, "notify": {"webhook": address}}))
+        yield messages
 
 
 def test_it_says_its_version():
@@ -36,7 +29,7 @@ def test_it_says_its_version():
 
 
 @pytest.mark.slow
-def test_a_run_is_seen_followed_and_cancelled_and_the_one_behind_it_gets_the_card(home, day):
+def test_a_run_is_seen_followed_and_cancelled_and_the_one_behind_it_gets_the_card_and_is_promoted(home, told):
     stuck, behind = slow_to_boot(home / "stuck", 1, seconds=3000), slow_to_boot(home / "behind", 2, seconds=0)
     with start("triage", stuck, "--json") as first:
         try:
@@ -59,14 +52,11 @@ def test_a_run_is_seen_followed_and_cancelled_and_the_one_behind_it_gets_the_car
     assert wait_for(lambda: all_gone(family), 30)
     assert re.search(r"--served-model-name.*ok scan: .*error: It was cancelled by .*wrong one", followed, re.DOTALL)
     assert followed.count("ok scan:") == 1
-    ((_, told),) = day[1]
-    assert (told["verdict"], told["state"], told["url"]) == ("pass", "waiting", passed["url"])
-    assert told["command"] == f"dropgate promote {passed['run_id']}"
-    assert all(told[name] in told["text"] for name in ("verdict", "reason", "url", "command"))
+    ((_, message),) = told
+    assert (message["verdict"], message["state"], message["url"]) == ("pass", "waiting", passed["url"])
+    assert message["command"] == f"dropgate promote {passed['run_id']}"
+    assert all(message[name] in message["text"] for name in ("verdict", "reason", "url", "command"))
 
-
-@pytest.mark.slow
-def test_the_pass_is_listed_and_promoted_by_the_beginning_of_its_id(home):
     (waits,) = run_json("runs", "--state", "Waiting", "--model", "BEHIND", "--since", "1d", code=0)["runs"]
     assert run_json("promote", waits["run_id"][:6], code=0)["version"] == 1
     listed = run_json("runs", code=0)["runs"]
@@ -76,18 +66,20 @@ def test_the_pass_is_listed_and_promoted_by_the_beginning_of_its_id(home):
 
 
 @pytest.mark.slow
-def test_the_runbooks_backup_restores_production_its_weights_and_the_stored_replies(home, tmp_path):
+def test_the_runbooks_backup_restores_production_its_weights_and_the_stored_replies(home, told, tmp_path):
+    model = Tiny(home / "model")
+    run_json("promote", run_json("triage", model, code=0)["run_id"], code=0)
     backup, restore = re.findall(r"```sh\n([^`]*\$BACKUP[^`]*)```", (ROOT / "docs/runbook.md").read_text())
     env = {
         "DROPGATE_HOME": str(home),
         "BACKUP": str(tmp_path / "backup.tar"),
-        "PATH": f"{ROOT}/.venv/bin:/usr/bin:/bin",
+        "PATH": f"{DROPGATE.parent}:/usr/bin:/bin",
     }
     subprocess.run(["sh", "-ec", backup], env=env, check=True)
     shutil.rmtree(home)
     restored = subprocess.run(["sh", "-ec", restore], env=env, check=True, capture_output=True, text=True)
     assert "in production" in restored.stdout
     assert "/weights --" in run_json("serve", "default", "--print", code=0)["command"]
-    again = run_json("triage", home / "behind", code=0)
+    again = run_json("triage", model, code=0)
     assert (again["reused"], again["incumbent_version"]) == (True, 1)
     assert not run_json("status", code=0)["waiting"]

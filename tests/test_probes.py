@@ -34,7 +34,7 @@ SITE = "slots: {default: {needs: {tools: true, json_schema: true, reasoning: tru
 
 
 @pytest.fixture(scope="module")
-def live(tmp_path_factory):
+def booted(tmp_path_factory):
     folder = tmp_path_factory.mktemp("scripted")
     (folder / "site.yaml").write_text(SITE)
     with pytest.MonkeyPatch.context() as patch:
@@ -42,7 +42,15 @@ def live(tmp_path_factory):
         job, inspection, _, launch = staged(scripted_model(folder / "model", poisoned=True))
     with Bench(folder) as bench:
         assert bench.boot(launch) is None
-        yield bench, Subject(launch.candidate, inspection.rendering, job.settings.slot.needs)
+        yield bench, Subject(launch.candidate, inspection.rendering, job.settings.slot.needs), launch
+
+
+@pytest.fixture
+def live(booted):
+    """One test leaves the bench without an engine."""
+    bench, subject, launch = booted
+    assert bench.running or bench.boot(launch) is None
+    return bench, subject
 
 
 def probe(live, function, client_class=Client, **changes):
@@ -191,7 +199,6 @@ def test_nan_in_the_output_is_the_models_fault(live):
 
 @pytest.mark.long
 def test_a_boot_that_the_model_breaks_is_a_finding_that_quotes_the_cause(live, tiny):
-    """Last, since it takes the card."""
     tiny.retensor({"model.stowaway.weight": np.ones(4, np.float16)})
     finding = live[0].boot(staged(tiny)[3])
     assert (finding.code, finding.severity) == ("boot-failed", "block")

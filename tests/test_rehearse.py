@@ -1,11 +1,10 @@
-"""Real rehearsals and a real load test of the small model, in one home."""
+"""Real rehearsals and a real load test of the small model. Each test has a copy of a home that was built once."""
 
 import json
 import platform
-import sys
+import shutil
 from contextlib import suppress
 
-import mlflow
 import psutil
 import pytest
 
@@ -13,8 +12,9 @@ from dropgate.engine.server.bench import Bench
 from dropgate.evaluation.dataset.workload import build_workload
 from dropgate.pipeline.rehearsal.stages import before, plan_rehearsal
 from dropgate.registry.store import Registry
-from tests.support.command import FAULTY, HANG, codes, descendants, run_json, start, wait_for
+from tests.support.command import HANG, codes, descendants, run_json, start, wait_for
 from tests.support.real import SMALL
+from tests.support.scripted import on_fake_engine, scripted_slot
 
 pytestmark = pytest.mark.slow
 SITE = """
@@ -36,19 +36,41 @@ def adopted(tmp_path_factory):
     return home, run_json("adopt", SMALL, code=0, env={"DROPGATE_HOME": home, "DROPGATE_HOST": "own"})
 
 
+@pytest.fixture(scope="module")
+def rehearsed(adopted, tmp_path_factory):
+    """The old stack's full reference is stored by now, which saves each later rehearsal a boot."""
+    home = shutil.copytree(adopted[0], tmp_path_factory.mktemp("rehearsed") / "home", symlinks=True)
+    return home, run_json("rehearse", "default", code=0, env={"DROPGATE_HOME": home, "DROPGATE_HOST": "own"})
+
+
 @pytest.fixture(autouse=True)
-def home(adopted, monkeypatch):
-    monkeypatch.setenv("DROPGATE_HOME", str(adopted[0]))
+def host(monkeypatch):
     monkeypatch.setenv("DROPGATE_HOST", "own")
-    return adopted[0]
 
 
 @pytest.fixture
-def client(home):
-    return mlflow.MlflowClient(f"sqlite:///{home}/mlflow.db", f"sqlite:///{home}/mlflow.db")
+def after_adoption(adopted, copy_home):
+    copy_home(adopted[0])
 
 
-def test_after_a_change_of_driver_the_stored_reference_stands_in_for_the_old_stack(adopted, tmp_path, monkeypatch):
+@pytest.fixture
+def after_rehearsal(rehearsed, copy_home):
+    copy_home(rehearsed[0])
+
+
+@pytest.fixture
+def on_the_stand_in(home, site, tiny):
+    site(json.dumps({"hosts": {"own": {}}, "slots": {"default": scripted_slot(home, **on_fake_engine(home))}}))
+    run_json("adopt", tiny, code=0)
+
+
+def rounds(home):
+    return [line for log in home.glob("outbox/*/soak.jsonl") for line in log.read_text().splitlines()][1:]
+
+
+def test_after_a_change_of_driver_the_stored_reference_stands_in_for_the_old_stack(
+    after_adoption, tmp_path, monkeypatch
+):
     old_driver = platform.machine()
     monkeypatch.setattr(platform, "machine", lambda: "a newer driver")
     rehearsal = plan_rehearsal("default", None, None, None, False)
@@ -60,9 +82,8 @@ def test_after_a_change_of_driver_the_stored_reference_stands_in_for_the_old_sta
     assert len(old.value.baseline.scores["smoke_arithmetic"]) == 24
 
 
-@pytest.mark.long
-def test_with_no_change_it_really_runs_and_passes(adopted, client):
-    answer = run_json("rehearse", "default", code=0)
+def test_with_no_change_it_really_runs_and_passes(adopted, rehearsed, after_rehearsal, client):
+    answer = rehearsed[1]
     assert (adopted[1]["promoted"], answer["promoted"], answer["changed"], answer["reused"]) == (True, False, [], False)
     assert [part["part"] for part in answer["drift_parts"]] == ["prefill", "decode", "full-context"]
     assert answer["drift"]["top1_agreement"] > 0.99 and answer["tasks"][0]["difference"] == 0
@@ -71,7 +92,7 @@ def test_with_no_change_it_really_runs_and_passes(adopted, client):
 
 
 @pytest.mark.long
-def test_a_wrong_rope_base_fails_on_drift():
+def test_a_wrong_rope_base_fails_on_drift(after_rehearsal):
     rope = '--vllm-arg=--hf-overrides={"rope_parameters": {"rope_type": "default", "rope_theta": 10000}}'
     answer = run_json("rehearse", "default", rope, code=1)
     assert (answer["stage"], codes(answer, "block")) == ("drift", {"drift"})
@@ -81,7 +102,7 @@ def test_a_wrong_rope_base_fails_on_drift():
 
 
 @pytest.mark.long
-def test_a_short_load_test_logs_real_percentiles_under_its_hosts_name(client):
+def test_a_short_load_test_logs_real_percentiles_under_its_hosts_name(after_adoption, client):
     answer = run_json("loadtest", "default", "--duration", "6s", "--concurrency", "1", code=1)
     assert [level["concurrency"] for level in answer["levels"]] == [1, 4]
     for level in answer["levels"]:
@@ -94,14 +115,9 @@ def test_a_short_load_test_logs_real_percentiles_under_its_hosts_name(client):
 
 
 @pytest.mark.long
-def test_an_engine_killed_in_a_soak_is_reported_and_a_killed_soak_keeps_its_evidence(home, client):
-    def rounds():
-        return [json.loads(line) for log in home.glob("outbox/*/soak.jsonl") for line in log.read_text().splitlines()][
-            1:
-        ]
-
+def test_an_engine_killed_in_a_soak_is_reported(after_rehearsal, home, client):
     with start("rehearse", "default", "--soak", "70s", "--json") as process:
-        wait_for(lambda: process.poll() is not None or rounds())
+        wait_for(lambda: process.poll() is not None or rounds(home))
         for child in descendants(process.pid):
             with suppress(psutil.Error):
                 if child.name().startswith("VLLM::"):
@@ -112,8 +128,11 @@ def test_an_engine_killed_in_a_soak_is_reported_and_a_killed_soak_keeps_its_evid
     assert (
         answer["soak"]["drift_checks"] and len(client.get_metric_history(answer["run_id"], "soak_round/restarts")) > 1
     )
+
+
+def test_a_killed_soak_keeps_its_evidence(on_the_stand_in, home, client):
     with start("rehearse", "default", "--soak", "60s") as process:
-        wait_for(lambda: process.poll() is not None or len(rounds()) > 1)
+        wait_for(lambda: process.poll() is not None or len(rounds(home)) > 1)
         process.kill()
     killed = run_json("status", code=0)["recent"][0]
     assert (killed["verdict"], killed["stage"]) == ("error", "soak")
@@ -122,16 +141,14 @@ def test_an_engine_killed_in_a_soak_is_reported_and_a_killed_soak_keeps_its_evid
 
 
 @pytest.mark.long
-def test_an_engine_that_hangs_in_a_soak_is_restarted_and_the_run_held():
+def test_an_engine_that_hangs_in_a_soak_is_restarted_and_the_run_held(on_the_stand_in):
     fault = HANG.replace("evaluate begins", "soak begins").replace("STALL_S = 5", "STALL_S = 20")
-    answer = run_json(
-        "-P", FAULTY, "rehearse", "default", "--soak", "25s", code=3, program=sys.executable, env={"FAULT": fault}
-    )
+    answer = run_json("rehearse", "default", "--soak", "25s", code=3, fault=fault)
     assert (codes(answer, "hold"), answer["soak"]["restarts"], answer["soak"]["errors"]) == ({"engine-died"}, 1, 0)
 
 
 @pytest.mark.long
-def test_another_vllm_passes_and_promote_and_rollback_move_the_slots_engine():
+def test_another_vllm_passes_and_promote_and_rollback_move_the_slots_engine(after_rehearsal):
     def engine():
         return plan_rehearsal("default", None, None, None, False).new.engine.version
 

@@ -17,8 +17,7 @@ from dropgate.pipeline.sweep.search import LADDER, default_recipes, search_hours
 from dropgate.pipeline.sweep.variants import recommend
 from tests.support.command import run_json
 from tests.support.real import staged
-from tests.support.scripted import on_fake_engine, scripted_model, scripted_slot
-from tests.support.tiny import Tiny
+from tests.support.scripted import scripted_model, scripted_slot
 
 POINTS = {"a": (10, 0.30), "b": (11, 0.20), "worse": (11.5, 0.25), "c": (12, 0.10), "d": (14, 0.05), "e": (20, 0.01)}
 
@@ -106,10 +105,9 @@ def test_the_screen_shares_no_text_with_the_suite(home, tiny):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ["stand-in", pytest.param("real", marks=pytest.mark.long)])
-def test_the_command_screens_all_judges_one_and_has_nothing_to_do_a_second_time(home, engine):
-    model = scripted_model(home / "model") if engine == "real" else Tiny(home / "model")
-    slot = scripted_slot(home, **({} if engine == "real" else on_fake_engine(home)))
+def test_the_command_screens_all_judges_one_and_has_nothing_to_do_a_second_time(home):
+    """On real vLLM, with a scripted model that NVFP4 leaves unharmed."""
+    model, slot = scripted_model(home / "model"), scripted_slot(home)
     calibration = {"self_written": True, "samples": 4, "max_tokens": 32}
     (home / "site.yaml").write_text(json.dumps({"slots": {"default": slot}, "calibration": calibration}))
     words = "sweep", model, "--search", "--recipe", "fp8", "--recipe", "nvfp4"

@@ -14,10 +14,12 @@ import pytest
 from dropgate.registry.slots.version import Beat, Version
 from dropgate.runtime.processes import free_port
 from dropgate.serving.presence import with_true_states
-from tests.support.command import DROPGATE, run_json, start, wait_for
-from tests.support.fleet import fetched
+from tests.support.command import DROPGATE, descendants, run, run_json, start, wait_for
+from tests.support.fleet import Fleet, fetched
 from tests.support.scripted import on_fake_engine, scripted_slot
 from tests.support.tiny import Tiny
+
+KEY = "a-key-for-the-tests"
 
 
 def serving():
@@ -55,6 +57,62 @@ def test_it_outlasts_a_crowd_swaps_past_an_endless_request_and_status_knows_of_i
             serve.kill()
         assert "Starting the last good version" not in serve.stderr.read()
     assert serving() == ["stopped"]
+
+
+@pytest.fixture
+def production(tmp_path):
+    """A host that serves version 2 from an MLflow server, and the port that it answers on."""
+    with Fleet(tmp_path) as fleet:
+        fleet.start()
+        fleet.write_site(on_fake_engine(tmp_path))
+        for seed in (1, 2):
+            fleet.command("triage", Tiny(tmp_path / f"model-{seed}", seed))
+        port = free_port()
+        fleet.keep_running("prod", "serve", "chat", "--port", port, "--poll", 0.5, DROPGATE_API_KEY=KEY, BOOT_SECONDS=2)
+        wait_until_served(port, 2)
+        yield fleet, port
+
+
+def wait_until_served(port, version):
+    wanted = {"slot": "chat", "version": version, "ready": True}
+    wait_for(lambda: fetched(f"http://127.0.0.1:{port}/dropgate", key=KEY) == wanted)
+
+
+def answers(port):
+    asked = {"model": "chat", "messages": [{"role": "user", "content": "2 + 2?"}]}
+    url, key = f"http://127.0.0.1:{port}/v1/chat/completions", {"Authorization": f"Bearer {KEY}"}
+    return httpx.post(url, json=asked, headers=key, timeout=300).json()["choices"]
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_a_version_whose_answers_differ_in_production_is_not_served(production):
+    fleet, port = production
+    run_id = fleet.client.get_model_version("chat", "1").run_id
+    path = next((fleet.folder / "artifacts").rglob(f"{run_id}/artifacts/reference.json"))
+    stored = json.loads(path.read_text())
+    for sample in stored["samples"]:
+        sample["trace"]["logprobs"] = [{"9": -0.001, str(token): -9} for token in sample["trace"]["tokens"]]
+    path.write_text(json.dumps(stored))
+    fleet.command("rollback", "chat")
+    wait_for(lambda: fleet.incumbent().tags.get("serving_prod", "").startswith("refused: Its answers"), 120)
+    wait_until_served(port, 2)
+    assert answers(port)
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_it_restarts_its_engine_and_itself_while_mlflow_is_down(production):
+    fleet, port = production
+    fleet.running["mlflow"].stop()
+    (engine,) = (each for each in descendants(fleet.running["prod-serve"]._process.pid) if "VLLM::" in each.name())
+    engine.kill()
+    wait_for(lambda: not fetched(f"http://127.0.0.1:{port}/health"))
+    assert answers(port)
+    fleet.running["prod-serve"].stop()
+    fleet.keep_running("prod", "serve", "chat", "--port", port, DROPGATE_API_KEY=KEY)
+    wait_until_served(port, 2)
+    assert "needs a key" in run("serve", "chat", "--host", "0.0.0.0", env=fleet.on("prod")).stderr
 
 
 def test_another_hosts_serve_is_believed_only_while_it_is_heard_from():

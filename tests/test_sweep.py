@@ -1,8 +1,7 @@
-"""The real sweep and gc commands, on a scripted model that every recipe leaves unharmed."""
+"""The real sweep and gc commands, with the real converter and the stand-in for vLLM."""
 
 import json
 
-import mlflow
 import pytest
 from huggingface_hub import ModelCard
 
@@ -14,7 +13,7 @@ from dropgate.pipeline.sweep.variants import plan_variants
 from dropgate.registry.store import Registry
 from dropgate.storage.gc import collect
 from tests.support.command import run, run_json
-from tests.support.scripted import scripted_model, scripted_slot
+from tests.support.scripted import on_fake_engine, scripted_slot
 from tests.support.tiny import Tiny
 
 pytestmark = pytest.mark.slow
@@ -22,24 +21,30 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def swept(tmp_path_factory):
-    home = tmp_path_factory.mktemp("sweep")
-    Tiny(home / "broken").remove("model.safetensors")
-    slot = scripted_slot(home, policy={"sweep_promotes": True})
-    models = [str(home / "gone"), str(home / "broken"), str(scripted_model(home / "model"))]
+    """The site lies outside the home, since a sweep knows its variants by the paths of their items."""
+    root, home = tmp_path_factory.mktemp("models"), tmp_path_factory.mktemp("sweep")
+    Tiny(root / "broken").remove("model.safetensors")
+    slot = scripted_slot(root, policy={"sweep_promotes": True}, **on_fake_engine(root))
+    models = [str(root / "gone"), str(root / "broken"), str(Tiny(root / "model"))]
     sweep = {"models": models, "recipes": ["fp8", "nvfp4a16"]}
-    (home / "site.yaml").write_text(json.dumps({"slots": {"default": slot}, "sweep": sweep}))
-    return home, run_json("sweep", code=4, env={"DROPGATE_HOME": home})
+    (site := root / "site.yaml").write_text(json.dumps({"slots": {"default": slot}, "sweep": sweep}))
+    return home, run_json("sweep", code=4, env={"DROPGATE_HOME": home, "DROPGATE_SITE": site}), root / "model"
 
 
 @pytest.fixture(autouse=True)
-def home(swept, monkeypatch):
-    monkeypatch.setenv("DROPGATE_HOME", str(swept[0]))
-    return swept[0]
+def after_the_sweep(swept, copy_home, monkeypatch):
+    copy_home(swept[0])
+    monkeypatch.setenv("DROPGATE_SITE", str(swept[2].with_name("site.yaml")))
 
 
 @pytest.fixture
-def client(home):
-    return mlflow.MlflowClient(f"sqlite:///{home}/mlflow.db", f"sqlite:///{home}/mlflow.db")
+def licensed(swept):
+    files = {"LICENSE.txt": "The terms.", "README.md": "---\nlicense: other\nlicense_name: acme-1\n---\n"}
+    for name, text in files.items():
+        (swept[2] / name).write_text(text)
+    yield
+    for name in files:
+        (swept[2] / name).unlink()
 
 
 def all_runs(client):
@@ -74,19 +79,17 @@ def test_a_second_sweep_does_nothing(swept, client, home):
     assert (again["run_id"], len(all_runs(client))) == (swept[1]["run_id"], before)
 
 
-def test_by_default_it_takes_every_slots_incumbent(home, tmp_path, monkeypatch):
+def test_by_default_it_takes_every_slots_incumbent(swept, tmp_path, monkeypatch):
     (tmp_path / "site.yaml").write_text("slots: {default: {}, empty: {}}")
     monkeypatch.setenv("DROPGATE_SITE", str(tmp_path / "site.yaml"))
     variants = plan_variants(Registry(), None, ["fp8"], None)
     assert [(variant.model, variant.slot, variant.promotes) for variant in variants] == [
-        (str(home / "model"), "default", False)
+        (str(swept[2]), "default", False)
     ]
 
 
-def test_the_winner_is_exported_with_a_card_that_the_hub_reads(swept, home, tmp_path):
+def test_the_winner_is_exported_with_a_card_that_the_hub_reads(swept, licensed, tmp_path):
     winner, folder = swept[1]["results"][5], tmp_path / "to upload"
-    (home / "model/LICENSE.txt").write_text("The terms.")
-    (home / "model/README.md").write_text("---\nlicense: other\nlicense_name: acme-1\n---\n")
     run_json("export", winner["run_id"], folder, "--repo", "acme/small", code=0)
     outcome = Registry().runs.outcome(winner["run_id"])
     assert scan(read_folder(folder)).value == outcome.digest
@@ -95,10 +98,10 @@ def test_the_winner_is_exported_with_a_card_that_the_hub_reads(swept, home, tmp_
     assert (card.data.license, card.data.license_name, "nvfp4" in card.data.tags) == ("other", "acme-1", True)
     for said in ("**pass**", "nvfp4a16", "emulated arithmetic", "| sums |", "100.0% |", "vllm serve acme/small --"):
         assert said in card.text
-    assert str(home) not in card.content
+    assert str(tmp_path.parent) not in card.content
     refused = [run("export", *words) for words in ((winner["run_id"], folder), (swept[1]["results"][2]["run_id"], "x"))]
     assert [(each.returncode, "Traceback" in each.stderr) for each in refused] == [(2, False)] * 2
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["to upload"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["home", "to upload"]
 
 
 def test_gc_frees_down_to_the_budget_but_never_what_a_slot_needs(home, hub, tiny, tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""The real command, with real Prefect, MLflow and vLLM. A boot costs a minute, so these tests share one home."""
+"""The real command, with real Prefect, MLflow and vLLM. A boot costs a minute, so most tests copy one home."""
 
 import json
 import os
@@ -9,42 +9,35 @@ import sys
 import urllib.request
 from contextlib import closing, suppress
 
-import mlflow
 import psutil
 import pytest
 
-from dropgate.engine.server.bench import Bench
-from dropgate.gate.task import mean_score
-from dropgate.pipeline.stages.baseline import baseline
-from dropgate.registry.store import Registry
 from dropgate.runtime.processes import free_port
 from tests.support.command import ROOT, all_gone, codes, descendants, run, run_json, start, wait_for
-from tests.support.real import SMALL, add_noise, copy_of, staged
-from tests.support.tiny import hollow_llama_70b
+from tests.support.real import SMALL, add_noise, copy_of
+from tests.support.scripted import on_fake_engine, scripted_slot, slow_to_boot
+from tests.support.tiny import Tiny, hollow_llama_70b
 
 pytestmark = pytest.mark.slow
 TOKEN = "not-a-real-token-0123456789"
 
 
 @pytest.fixture(scope="module")
-def shared_home(tmp_path_factory):
-    return tmp_path_factory.mktemp("triage")
-
-
-@pytest.fixture(autouse=True)
-def home(shared_home, monkeypatch):
-    monkeypatch.setenv("DROPGATE_HOME", str(shared_home))
-    return shared_home
-
-
-@pytest.fixture(scope="module")
-def first(shared_home):
-    return run_json("triage", SMALL, code=0, env={"DROPGATE_HOME": shared_home})
+def triaged(tmp_path_factory):
+    home = tmp_path_factory.mktemp("triage")
+    return home, run_json("triage", SMALL, code=0, env={"DROPGATE_HOME": home}, cold=True)
 
 
 @pytest.fixture
-def client(home):
-    return mlflow.MlflowClient(f"sqlite:///{home}/mlflow.db", f"sqlite:///{home}/mlflow.db")
+def first(triaged, copy_home):
+    """That run's answer, with its home as this test's. Ask for it before `client`."""
+    copy_home(triaged[0])
+    return triaged[1]
+
+
+@pytest.fixture
+def stand_in(home, site, tmp_path):
+    site(json.dumps({"slots": {"default": scripted_slot(home, **on_fake_engine(tmp_path))}}))
 
 
 def query(database, statement):
@@ -53,6 +46,7 @@ def query(database, statement):
 
 
 def last_flow_run(home):
+    """Of the commands that were run cold."""
     ((run_id, state),) = query(
         home / "prefect/prefect.db", "SELECT id, state_type FROM flow_run ORDER BY created DESC LIMIT 1"
     )
@@ -95,7 +89,7 @@ def test_mlflow_holds_the_whole_record(first, client):
 
 
 def test_a_repeat_boots_nothing_and_adds_no_version(first, client, home):
-    result = run("triage", SMALL)
+    result = run("triage", SMALL, cold=True)
     assert result.returncode == 0
     assert "PASS" in result.stdout and "MLflow: http" in result.stdout
     assert "not needed: stored evidence" in result.stderr
@@ -113,35 +107,33 @@ def test_status_lists_the_slot_and_the_verdicts(first):
     assert first["run_id"] in [recent["run_id"] for recent in status["recent"]]
 
 
-@pytest.mark.long
 def test_another_host_takes_the_baseline_from_mlflow_and_evaluates_it_again_for_a_new_suite(
-    first, home, tmp_path, monkeypatch
+    stand_in, home, client, tiny, tmp_path
 ):
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{home}/mlflow.db")
-    monkeypatch.setenv("DROPGATE_HOME", str(tmp_path / "elsewhere"))
-    (tmp_path / "new.yaml").write_text(
-        "tasks: [{name: smoke_arithmetic, config: {dataset_kwargs: {items: 60, seed: 1}}}]"
-    )
+    def rival_elsewhere():
+        env = {"DROPGATE_HOME": tmp_path / "elsewhere", "DROPGATE_SITE": home / "site.yaml"}
+        env["MLFLOW_TRACKING_URI"] = f"sqlite:///{home}/mlflow.db"
+        answer = run_json("triage", rival, "--no-promote", code=0, env=env)
+        return answer["tasks"][0], list(home.glob(f"artifacts/{answer['run_id']}/artifacts/baseline_engine.log"))
 
-    def baseline_for(suite):
-        job, inspection, workload, launch = staged(SMALL, suite=suite, vllm_args=["--seed=1"])
-        with Bench(tmp_path) as bench:
-            return baseline(job, inspection, launch, workload, Registry(), bench).value.scores
-
-    fetched = baseline_for("smoke")
-    assert {name: mean_score(scores) for name, scores in fetched.items()} == {
-        t["name"]: t["score"] for t in first["tasks"]
-    }
-    assert not (tmp_path / "baseline_engine.log").exists()
-    again = baseline_for(str(tmp_path / "new.yaml"))["smoke_arithmetic"]
-    assert (len(again), again[:48]) == (60, fetched["smoke_arithmetic"])
-    assert (tmp_path / "baseline_engine.log").read_text().count("POST /v1/chat/completions") == 12
+    (home / "suite.yaml").write_text("tasks: [{name: sums, file: items.csv, floor: 50%, margin_points: 1}]")
+    rival = Tiny(tmp_path / "rival", 1)
+    for model in (tiny, rival):
+        model.edit("generation_config.json", right=27)
+    assert run_json("triage", tiny, code=0)["tasks"][0]["score"] == pytest.approx(27 / 30)
+    task, logs = rival_elsewhere()
+    assert (task["baseline_score"], logs) == (pytest.approx(27 / 30), [])
+    with (home / "items.csv").open("a") as items:
+        items.writelines(f"Sum number {n}?,4\n" for n in range(30, 42))
+    task, (log,) = rival_elsewhere()
+    assert (task["items_used"], task["baseline_score"]) == (42, pytest.approx(27 / 42))
+    assert log.read_text().count("POST /v1/chat/completions") == 12
 
 
 @pytest.mark.long
 def test_damaged_but_finite_weights_fail_on_the_live_engine(first, client, home, tmp_path):
     damaged = add_noise(copy_of(SMALL, tmp_path / "damaged"), 0.3)
-    answer = run_json("triage", damaged, code=1, env={"HF_TOKEN": TOKEN})
+    answer = run_json("triage", damaged, code=1, env={"HF_TOKEN": TOKEN}, cold=True)
     assert (answer["verdict"], answer["promoted"]) == ("fail", False)
     assert answer["stage"] in ("probe", "evaluate")
     assert sum(task["items_used"] for task in answer["tasks"]) < 100
@@ -181,7 +173,7 @@ def test_a_model_too_large_fails_with_no_weights_downloaded_and_a_hiccup_is_retr
     model = hollow_llama_70b(tmp_path / "large")
     hub.publish("acme/large-instruct", model.folder)
     hub.statuses = [503]
-    answer = run_json("triage", "acme/large-instruct", code=1)
+    answer = run_json("triage", "acme/large-instruct", code=1, cold=True)
     assert (answer["stage"], codes(answer, "block")) == ("fit", {"does-not-fit"})
     assert hub.sent["model.safetensors"] < 2**20
     assert last_flow_run(home)[1]["resolve"] == 2
@@ -192,13 +184,13 @@ def test_no_such_repo_is_bad_input_and_a_dead_hub_is_an_error(hub, home, client)
     assert (result.returncode, "Traceback" in result.stderr) == (2, False)
     assert "no model or folder acme/absent" in result.stderr
     hub.statuses = [500] * 20
-    answer = run_json("triage", "acme/absent", code=4)
+    answer = run_json("triage", "acme/absent", code=4, cold=True)
     assert (answer["verdict"], last_flow_run(home)[0]) == ("error", "FAILED")
     assert client.get_run(answer["run_id"]).data.tags["verdict"] == "error"
 
 
-def test_ctrl_c_leaves_no_process_and_a_record(first, client):
-    with start("triage", SMALL, "--vllm-arg=--seed=7") as process:
+def test_ctrl_c_leaves_no_process_and_a_record(stand_in, client, tmp_path):
+    with start("triage", slow_to_boot(tmp_path / "model", seconds=3000)) as process:
         try:
             family = wait_for(lambda: engine_processes(process))
         finally:
@@ -206,7 +198,7 @@ def test_ctrl_c_leaves_no_process_and_a_record(first, client):
         _, said = process.communicate()
     assert (process.returncode, "Traceback" in said) == (130, False)
     assert wait_for(lambda: all_gone(family), 60)
-    tags = client.search_runs([client.get_run(first["run_id"]).info.experiment_id], max_results=1)[0].data.tags
+    tags = client.search_runs([client.get_experiment_by_name("dropgate").experiment_id], max_results=1)[0].data.tags
     assert (tags["verdict"], tags["stage"]) == ("error", "boot")
 
 
@@ -243,9 +235,8 @@ def test_the_ui_serves_the_runs(first):
     assert wait_for(lambda: all_gone(family), 60)
 
 
-@pytest.mark.long
 def test_after_kill_9_the_same_command_resumes_and_replaces_the_incumbent(first, client, home):
-    """Last, since it moves the alias. A shorter context makes another candidate with the same answers."""
+    """A shorter context makes another candidate with the same answers."""
     arguments = ("triage", SMALL, "--vllm-arg=--max-model-len=1024")
 
     def stored():
