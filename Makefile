@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 PINS := configs/requirements
 LOCK := $(BIN)/uv pip compile --quiet --generate-hashes --no-header --no-annotate --universal --python-version 3.11
-BY_FILE := -n 2 --dist loadfile --no-loadscope-reorder --durations=10
+BY_FILE := --dist loadfile --no-loadscope-reorder --durations=10
 
 .PHONY: triage install test test-fast test-long test-gpu lint format lock
 
@@ -21,10 +21,11 @@ install: .venv/installed
 	touch $@
 
 test: test-fast
-	$(BIN)/pytest -m 'slow and not long and not gpu' $(BY_FILE)
+	$(BIN)/pytest -m 'slow and not long and not gpu' -n 2 $(BY_FILE)
 
+# One process more than `test` has, since the fleet's faults mostly wait.
 test-long: install
-	$(BIN)/pytest -m slow $(BY_FILE) $$(grep -l mark.long tests/test_*.py)
+	$(BIN)/pytest -m long -n 3 $(BY_FILE)
 
 test-gpu: install
 	$(BIN)/pytest -m gpu

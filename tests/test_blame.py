@@ -83,7 +83,6 @@ def test_the_same_bytes_are_served_from_the_same_path(boot, tmp_path):
     assert first == second
 
 
-@pytest.mark.long
 @pytest.mark.slow
 def test_only_the_models_own_failure_is_kept_for_a_repeat(boot, tiny):
     tiny.edit("generation_config.json", boot_error=TOO_LONG)

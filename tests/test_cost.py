@@ -55,7 +55,6 @@ def test_long_retrieval_leaves_a_reasoning_model_its_budget(tmp_path, site):
     assert inspection.sampling.thinking_tokens == 16_384 and 13_000 < tokens < 32_768 - 16_384 - 256
 
 
-@pytest.mark.long
 @pytest.mark.slow
 def test_a_dry_run_boots_nothing_and_a_run_past_its_budget_is_resumed(tiny, home, site, hub):
     tiny.edit("generation_config.json", item_seconds=0.3)

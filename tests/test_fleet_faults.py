@@ -1,4 +1,4 @@
-"""A lost worker, production's window and racing promotions. Each test goes on from the one before."""
+"""Lost workers, production's window and racing promotions. Each test has its own fleet, on the stand-in for vLLM."""
 
 import json
 import os
@@ -12,21 +12,29 @@ from operator import itemgetter
 import psutil
 import pytest
 
+from dropgate.runtime.processes import free_port
 from tests.support.command import all_gone, descendants, run_json, wait_for
 from tests.support.fleet import Fleet, fetched, postgres
-from tests.support.scripted import on_fake_engine, slow_to_boot
+from tests.support.scripted import lend_real_python, on_fake_engine, slow_to_boot
+from tests.support.tiny import Tiny
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope="module")
-def fleet(tmp_path_factory):
-    with postgres() as database, Fleet(tmp_path_factory.mktemp("fleet"), database) as fleet:
+@pytest.fixture
+def fleet(tmp_path):
+    with postgres() as database, Fleet(tmp_path, database) as fleet:
         fleet.start()
         fleet.write_site(on_fake_engine(fleet.folder))
         fleet.command("deploy")
         fleet.hub.publish("acme/model", slow_to_boot(fleet.folder / "model", seconds=20).folder)
         yield fleet
+
+
+@pytest.fixture
+def workers(fleet):
+    for host in ("one", "two"):
+        fleet.keep_running(host, "worker")
 
 
 def text_of(path):
@@ -42,17 +50,15 @@ def worker_with_an_engine():
     return None
 
 
-def test_a_killed_workers_run_is_finished_by_the_other(fleet):
-    for host in ("one", "two"):
-        fleet.keep_running(host, "worker")
+def test_a_killed_workers_run_is_finished_by_the_other(fleet, workers):
     with ThreadPoolExecutor() as pool:
         asked = pool.submit(fleet.command, "triage", "acme/model")
         worker = wait_for(worker_with_an_engine)
-        fleet.lost, family = worker.environ()["DROPGATE_HOST"], descendants(worker.pid)
+        lost, family = worker.environ()["DROPGATE_HOST"], descendants(worker.pid)
         os.kill(worker.pid, signal.SIGKILL)
         assert wait_for(lambda: all_gone(family), 60)
         outcome = asked.result()
-    assert ({outcome["host"], fleet.lost}, outcome["promoted"]) == ({"one", "two"}, True)
+    assert ({outcome["host"], lost}, outcome["promoted"]) == ({"one", "two"}, True)
     assert [(each["state_type"], each["run_count"]) for each in fleet.flow_runs("triage")] == [("COMPLETED", 2)]
 
 
@@ -62,7 +68,7 @@ def test_a_run_that_reaches_the_windows_end_stops_and_resumes_in_the_next(fleet)
         production = {"role": "production", "window": f"{start}-{end} UTC"}
         fleet.write_site(on_fake_engine(fleet.folder), hosts={"prod": production})
 
-    set_window(-60, 45)  # Ample for the stages before the boot, which never ends.
+    set_window(-60, 30)  # Ample for the stages before the boot, which never ends.
     arguments, env = ("--here", "--detach", "--vllm-arg=--seed=1"), fleet.on("prod") | {"BOOT_SECONDS": 3000}
     successor = run_json("triage", "acme/model", *arguments, code=0, env=env)["flow_run_id"]
     stopped = fleet.command("status")["recent"][0]
@@ -73,19 +79,19 @@ def test_a_run_that_reaches_the_windows_end_stops_and_resumes_in_the_next(fleet)
     set_window(-60, 3600)
     fetched(f"{fleet.prefect}/flow_runs/{successor}/set_state", {"state": {"type": "SCHEDULED"}, "force": True})
     fleet.keep_running("prod", "worker", BOOT_SECONDS=0)
-    wait_for(lambda: fleet.incumbent().version == "2")
+    wait_for(fleet.incumbent)
     assert fleet.client.get_run(fleet.incumbent().run_id).data.tags["host"] == "prod"
 
 
 @pytest.mark.long
-def test_of_two_promotions_that_race_the_second_is_judged_again(fleet):
+def test_of_two_promotions_that_race_the_second_is_judged_again(fleet, workers):
+    assert fleet.command("triage", Tiny(fleet.folder / "first", 4))["promoted"]
     fleet.write_site(on_fake_engine(fleet.folder) | {"policy": {"approval": True}})
-    fleet.keep_running(fleet.lost, "worker")
     fleet.hub.publish("acme/rival", slow_to_boot(fleet.folder / "rival", seed=1).folder)
     local = slow_to_boot(fleet.folder / "local", seed=2)
     with ThreadPoolExecutor() as pool:
         waiting = list(pool.map(lambda model: fleet.command("triage", model), ("acme/rival", local)))
-        assert [(each["promoted"], each["incumbent_version"]) for each in waiting] == [(False, 2)] * 2
+        assert [(each["promoted"], each["incumbent_version"]) for each in waiting] == [(False, 1)] * 2
         assert waiting[0]["next_step"].endswith(f"dropgate promote {waiting[0]['run_id']}")
         assert "sandbox" in fleet.command("promote", waiting[0]["run_id"], code=2, host="lent")["error"]
         # From two homes, so that only Prefect's slot stands between them.
@@ -93,13 +99,13 @@ def test_of_two_promotions_that_race_the_second_is_judged_again(fleet):
             lambda each, host: fleet.command("promote", each["run_id"], host=host), waiting, ("two", "one")
         )
         first, second = sorted(raced, key=lambda outcome: outcome["version"])
-    assert [(each["version"], each["incumbent_version"]) for each in (first, second)] == [(3, 2), (4, 3)]
+    assert [(each["version"], each["incumbent_version"]) for each in (first, second)] == [(2, 1), (3, 2)]
     assert second["run_id"] not in [each["run_id"] for each in waiting]
     assert fleet.incumbent().run_id == second["run_id"]
 
 
 @pytest.mark.long
-def test_runs_on_workers_are_seen_followed_and_cancelled_from_another_host(fleet):
+def test_runs_on_workers_are_seen_followed_and_cancelled_from_another_host(fleet, workers):
     def status():
         return fleet.command("status", host="prod")
 
@@ -133,7 +139,7 @@ def test_runs_on_workers_are_seen_followed_and_cancelled_from_another_host(fleet
     for each in (for_worker, for_card, booting):
         assert fleet.command("cancel", each["run_id"][:8], host="prod")["stopped"]
     wait_for(lambda: states_of(models) == ["CANCELLED", "FAILED", "FAILED"], 60)
-    assert (worker_with_an_engine(), fleet.incumbent().version) == (None, "4")
+    assert (worker_with_an_engine(), fleet.incumbent()) == (None, None)
     assert itemgetter("running", "queued", "findings")(status()) == ([], [], [])
 
     edited = json.loads((fleet.folder / "site.yaml").read_text()) | {"sweep": {"search": True}}
@@ -145,8 +151,29 @@ def test_runs_on_workers_are_seen_followed_and_cancelled_from_another_host(fleet
 
 
 @pytest.mark.long
-def test_a_healthy_run_outwaits_prefects_outage_and_starts_once(fleet):
-    fleet.write_site(on_fake_engine(fleet.folder))
+def test_workers_rehearse_and_sweep_and_a_bench_hands_a_load_test_to_production(fleet, workers):
+    slot, port, key = on_fake_engine(fleet.folder), free_port(), "a-key-for-the-tests"
+    for seed, model in enumerate(("acme/served", "acme/rival"), start=1):
+        fleet.hub.publish(model, Tiny(fleet.folder / str(seed), seed).folder)
+    assert fleet.command("triage", "acme/served", "--here")["promoted"]
+    fleet.keep_running("prod", "serve", "chat", "--port", port, DROPGATE_API_KEY=key)
+    assert fleet.command("rehearse", "chat", host="prod")["host"] in ("one", "two")
+    assert fleet.command("sweep", "acme/rival", "--recipe", "fp8")["results"][0]["verdict"] == "pass"
+    assert "says nothing of production" in fleet.command("loadtest", "chat", code=2)["error"]
+    wait_for(lambda: fetched(f"http://127.0.0.1:{port}/health"))
+    lend_real_python(fleet.folder)
+    always = f"{datetime.now(UTC) - timedelta(hours=1):%H:%M}-{datetime.now(UTC) + timedelta(hours=1):%H:%M} UTC"
+    fleet.write_site(slot, hosts={"prod": {"role": "production", "window": always}})
+    worker = fleet.keep_running("prod", "worker", DROPGATE_API_KEY=key)
+    measured = fleet.command("loadtest", "chat", "--duration", "3s", "--concurrency", "2")
+    assert (measured["host"], measured["version"], measured["levels"][0]["failed"]) == ("prod", 1, 0)
+    worker.stop()
+    fleet.write_site(slot, hosts={"two": {"role": "sandbox"}})
+    assert fleet.running["two-worker"].wait(60) == 2
+
+
+@pytest.mark.long
+def test_a_healthy_run_outwaits_prefects_outage_and_starts_once(fleet, workers):
     fleet.hub.publish("acme/patient", slow_to_boot(fleet.folder / "patient", seed=3, seconds=30).folder)
     flow_run = fleet.command("triage", "acme/patient", "--detach")["flow_run_id"]
     wait_for(worker_with_an_engine)
@@ -159,12 +186,9 @@ def test_a_healthy_run_outwaits_prefects_outage_and_starts_once(fleet):
 
 
 @pytest.mark.long
-def test_a_sweep_whose_worker_keeps_dying_starts_three_times(fleet):
+def test_a_sweep_whose_worker_keeps_dying_starts_three_times(fleet, workers):
     def state():
         return fetched(f"{fleet.prefect}/flow_runs/{flow_run}")
-
-    for host in {"one", "two"} - {name.removesuffix("-worker") for name in fleet.running}:
-        fleet.keep_running(host, "worker")
 
     def kill_whoever_runs_it():
         for process in psutil.Process().children(recursive=True):

@@ -78,7 +78,6 @@ def test_it_gets_only_the_key_that_is_named_for_it(server, monkeypatch):
     assert server.keys == {None, "Bearer the-judges-own"}
 
 
-@pytest.mark.long
 @pytest.mark.slow
 def test_logged_requests_are_judged_against_the_incumbents_replies(server, tmp_path, home, site):
     (home / "logged.csv").write_text("prompt\n" + "".join(f"Sum number {n}?\n" for n in range(40)))

@@ -110,10 +110,12 @@ def test_status_lists_the_slot_and_the_verdicts(first):
 def test_another_host_takes_the_baseline_from_mlflow_and_evaluates_it_again_for_a_new_suite(
     stand_in, home, client, tiny, tmp_path
 ):
+    """The margin is too narrow for a verdict, so that every item is asked."""
+
     def rival_elsewhere():
         env = {"DROPGATE_HOME": tmp_path / "elsewhere", "DROPGATE_SITE": home / "site.yaml"}
         env["MLFLOW_TRACKING_URI"] = f"sqlite:///{home}/mlflow.db"
-        answer = run_json("triage", rival, "--no-promote", code=0, env=env)
+        answer = run_json("triage", rival, code=3, env=env)
         return answer["tasks"][0], list(home.glob(f"artifacts/{answer['run_id']}/artifacts/baseline_engine.log"))
 
     (home / "suite.yaml").write_text("tasks: [{name: sums, file: items.csv, floor: 50%, margin_points: 1}]")

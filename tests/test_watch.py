@@ -76,7 +76,6 @@ def test_a_rate_limit_a_gate_and_our_own_errors_lose_no_drop(watcher, hub, tiny,
     assert len(watcher.started) == 3
 
 
-@pytest.mark.long
 def test_on_one_machine_the_command_triages_and_tells_a_webhook_though_a_block_is_missing(
     hub, tiny, site, home, monkeypatch
 ):

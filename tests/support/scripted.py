@@ -4,10 +4,13 @@ The template ends the prompt with a cue, chosen by the request and by the variab
 """
 
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 from tokenizers import AddedToken, Tokenizer
 
+from dropgate.config.site import EngineChoice
+from dropgate.engine.install.environment import choose_engine, ensure_environment
 from tests.support import fake_vllm
 from tests.support.templates import PROMPT, TOOLS
 from tests.support.tiny import CONFIG, Tiny, llama_shapes, tokenizer_json
@@ -74,6 +77,14 @@ def scripted_slot(folder, **settings):
 def on_fake_engine(folder):
     """A slot's settings under which any `Tiny` passes that suite, with no boot to wait for."""
     return {"engine": {"executable": fake_vllm.executable(folder)}}
+
+
+def lend_real_python(folder):
+    """To that engine, for a load test, which runs vLLM's own benchmark."""
+    real = ensure_environment(choose_engine(EngineChoice(), on_cpu=True))
+    path = Path(fake_vllm.executable(folder)).with_name("python")
+    path.write_text(f'#!/bin/sh\nexec "{real}" "$@"\n')
+    path.chmod(0o755)
 
 
 def slow_to_boot(folder, seed=0, seconds=5):
