@@ -118,7 +118,7 @@ def test_damaged_stores_are_set_aside_but_for_mlflows(model, home):
     result = run("triage", model, cold=True)
     assert (result.returncode, result.stderr.count("was set aside")) == (0, 3)
     (home / "mlflow.db").write_text("[]" * 999)
-    assert "restore it" in run_json("status", code=4)["fix"]
+    assert "Restore it" in run_json("status", code=4)["fix"]
 
 
 def test_a_disk_that_fills_in_a_pull_is_our_error(hub, tiny):

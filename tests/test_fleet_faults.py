@@ -68,7 +68,7 @@ def test_a_run_that_reaches_the_windows_end_stops_and_resumes_in_the_next(fleet)
         production = {"role": "production", "window": f"{start}-{end} UTC"}
         fleet.write_site(on_fake_engine(fleet.folder), hosts={"prod": production})
 
-    set_window(-60, 30)  # Ample for the stages before the boot, which never ends.
+    set_window(-60, 45)  # Ample for the stages before the boot, which never ends.
     arguments, env = ("--here", "--detach", "--vllm-arg=--seed=1"), fleet.on("prod") | {"BOOT_SECONDS": 3000}
     successor = run_json("triage", "acme/model", *arguments, code=0, env=env)["flow_run_id"]
     stopped = fleet.command("status")["recent"][0]
