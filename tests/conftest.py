@@ -27,7 +27,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session", autouse=True)
 def never_the_users_home(tmp_path_factory):
-    """The cache is the tests' own too, but for its engines, so that two test processes do not wait for one card."""
+    """The cache is the tests' own too, but for its engines, so that two test processes do not wait for one GPU."""
     cache = tmp_path_factory.mktemp("cache")
     (cache / "engines").symlink_to(paths.cache("engines"))
     os.environ.update(DROPGATE_HOME=str(tmp_path_factory.mktemp("home")), DROPGATE_CACHE=str(cache))

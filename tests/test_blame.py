@@ -13,9 +13,9 @@ from dropgate.engine.server.bench import Bench
 from dropgate.engine.server.process import Launch
 from dropgate.findings import block
 from dropgate.pipeline.settings import load_settings
-from dropgate.pipeline.stages.placement import blame_for_card
+from dropgate.pipeline.stages.placement import blame_for_gpu
 from tests.support.command import codes, run_json
-from tests.support.nvml import fake_cards
+from tests.support.nvml import fake_gpus
 from tests.support.scripted import on_fake_engine, scripted_slot
 
 NO_PLACE = "ValueError: There is no module or parameter named 'a' in LlamaForCausalLM"
@@ -69,10 +69,10 @@ def test_what_is_unexplained_or_contradicted_or_our_own_work_is_an_error(boot):
 
 
 @pytest.mark.parametrize(("production", "severity"), [("h100-nvl", "hold"), ("rtx-5090", "block")])
-def test_a_missing_kernel_counts_only_on_productions_kind_of_card(site, monkeypatch, production, severity):
-    fake_cards(monkeypatch, "NVIDIA RTX PRO 6000 Blackwell", 1, 97887, (12, 0), nvlink=False)
+def test_a_missing_kernel_counts_only_on_productions_kind_of_gpu(site, monkeypatch, production, severity):
+    fake_gpus(monkeypatch, "NVIDIA RTX PRO 6000 Blackwell", 1, 97887, (12, 0), nvlink=False)
     site(f"hosts: {{prod: {{role: production, gpu: {production}}}}}")
-    assert blame_for_card(block("boot-failed", "no kernel"), load_settings()).severity == severity
+    assert blame_for_gpu(block("boot-failed", "no kernel"), load_settings()).severity == severity
 
 
 def test_the_same_bytes_are_served_from_the_same_path(boot, tmp_path):

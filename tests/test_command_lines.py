@@ -21,7 +21,7 @@ from dropgate.pipeline.stages.placement import launch_of
 from dropgate.registry.runs.presentation import serve_command
 from dropgate.runtime.processes import child_environment
 from tests.support.command import ROOT
-from tests.support.nvml import fake_cards
+from tests.support.nvml import fake_gpus
 from tests.support.records import passed
 from tests.support.scripted import scripted_model
 from tests.support.tiny import CHATML, hollow_llama_70b
@@ -48,10 +48,10 @@ def test_vllms_parser_accepts_them_all(site, monkeypatch, tmp_path, on_cpu):
     ]
     lines = []
     for cards, model, slot in cases:
-        fake_cards(monkeypatch, *cards)
+        fake_gpus(monkeypatch, *cards)
         site(f"{PRODUCTION}slots: {{chat: {{{slot}}}}}")
         job = plan_job(str(model))
-        inspection = inspect(resolve(job.reference).value, job.settings).value
+        inspection = inspect(resolve(job.model_ref).value, job.settings).value
         fitted = fit(inspection, job.settings)
         flags = fitted.value.flags.shaping()
         if fitted.value.recipe:

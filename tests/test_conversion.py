@@ -82,7 +82,7 @@ def test_the_cuda_build_loads_the_output_and_its_planned_layout_alike(moe, gpu):
 def test_a_conversion_is_made_once_and_another_recipe_or_data_is_another(moe, tmp_path):
     order, output = moe
     shutil.copytree(output.folder, store.folder_of(order.key))
-    assert store.obtain(order, tmp_path / "log", lambda: pytest.fail("it took the card"))[2] is False
+    assert store.obtain(order, tmp_path / "log", lambda: pytest.fail("it took the GPU"))[2] is False
     changes = [
         {"source_digest": "x"},
         {"recipe": load_recipe("nvfp4-gptq")},
@@ -93,7 +93,7 @@ def test_a_conversion_is_made_once_and_another_recipe_or_data_is_another(moe, tm
 
 @pytest.mark.parametrize("sound", [True, False])
 def test_one_that_the_first_method_made_is_used_only_if_its_values_are_right(moe, tmp_path, sound):
-    def take_card():
+    def take_gpus():
         raise LookupError
 
     order, output = moe
@@ -105,7 +105,7 @@ def test_one_that_the_first_method_made_is_used_only_if_its_values_are_right(moe
         manifest = json.loads((old.folder / store.MANIFEST).read_text())
         (old.folder / store.MANIFEST).write_text(json.dumps(manifest | {"digest": scan(read_folder(old.folder)).value}))
     with nullcontext() if sound else pytest.raises(LookupError):
-        assert store.obtain(order, tmp_path / "log", take_card)[0].folder == old.folder
+        assert store.obtain(order, tmp_path / "log", take_gpus)[0].folder == old.folder
 
 
 @pytest.mark.long

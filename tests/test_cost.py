@@ -43,7 +43,7 @@ def test_long_retrieval_leaves_a_reasoning_model_its_budget(tmp_path, site):
     slot = {"needs": {"context": 32_768}, "suite": str(tmp_path / "suite.yaml")}
     site(json.dumps({"slots": {"default": slot}}))
     job = plan_job(str(model.folder))
-    inspection = inspect(resolve(job.reference).value, job.settings).value
+    inspection = inspect(resolve(job.model_ref).value, job.settings).value
     prompt = (
         prepare(job, inspection, fit(inspection, job.settings).value)
         .value.tasks["long_retrieval"]

@@ -29,7 +29,7 @@ def test_it_says_its_version():
 
 
 @pytest.mark.slow
-def test_a_run_is_seen_followed_and_cancelled_and_the_one_behind_it_gets_the_card_and_is_promoted(home, told):
+def test_a_run_is_seen_followed_and_cancelled_and_the_one_behind_it_gets_the_gpu_and_is_promoted(home, told):
     stuck, behind = slow_to_boot(home / "stuck", 1, seconds=3000), slow_to_boot(home / "behind", 2, seconds=0)
     with start("triage", stuck, "--json") as first:
         try:
@@ -42,7 +42,7 @@ def test_a_run_is_seen_followed_and_cancelled_and_the_one_behind_it_gets_the_car
                     seen = run_json("status", code=0)
                     (running,), (queued,) = seen["running"], seen["queued"]
                     assert (running["model"], running["stage"], queued["model"]) == (str(stuck), "boot", str(behind))
-                    assert "holds the card" in queued["why"]
+                    assert "holds the GPU" in queued["why"]
                     assert run_json("cancel", running["run_id"][:8], "--reason", "wrong one", code=0)["stopped"]
                     cancelled, passed = (json.loads(each.communicate(timeout=300)[0]) for each in (first, second))
                 followed = follower.stdout.read()

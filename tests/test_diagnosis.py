@@ -113,7 +113,7 @@ def test_the_rest_of_the_log_is_weighed(log, fault):
     assert root_cause(log).fault == fault
 
 
-def test_a_card_that_would_do_is_named():
+def test_a_gpu_that_would_do_is_named():
     assert "8.9 or more, such as l40s" in root_cause(CAUSES["card"][-1]).fix
 
 

@@ -1,4 +1,4 @@
-"""The makers' CUDA build of vLLM, asked about cards that are not here. Questions go in batches, to share its import."""
+"""The makers' CUDA build of vLLM, asked about GPUs that are not here. Questions go in batches, to share its import."""
 
 import json
 import subprocess
@@ -11,7 +11,7 @@ import pytest
 from dropgate import InputError
 from dropgate.checkpoint.companions import read_companions
 from dropgate.checkpoint.metadata import read_folder
-from dropgate.config.catalogue import Card, Catalogue
+from dropgate.config.catalogue import GpuSpec, Catalogue
 from dropgate.config.flags import Flags
 from dropgate.config.site import EngineChoice
 from dropgate.conversion.layout import planned
@@ -33,7 +33,7 @@ from tests.support.tiny import CONFIG, Tiny, llama_shapes, tiny_moe, write_hollo
 
 pytestmark = pytest.mark.slow
 CUDA = choose_engine(EngineChoice(), on_cpu=False)
-CARDS = Catalogue.shipped().gpus
+GPUS = Catalogue.shipped().gpus
 DOWN = "model.layers.1.mlp.down_proj.weight"
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "num_key_value_heads": 2}
 RUNS_CODE = {"model_type": "novel", "auto_map": {"AutoConfig": "novel.Config"}, "architectures": ["NovelForCausalLM"]}
@@ -85,7 +85,7 @@ def questions(root):
             asked("renamed", tensors=lambda t: {DOWN: None, DOWN.replace("down", "out"): t[DOWN]}),
             asked("misshapen", tensors=lambda t: {DOWN: np.zeros((32, 128), np.float16)}),
             asked("no final norm", tensors=lambda _: {"model.norm.weight": None}),
-            asked("three cards", "-tp 3"),
+            asked("three GPUs", "-tp 3"),
             asked("too long", "--max-model-len 9999"),
             asked("misspelt", "--linear-backend no-such"),
             ("own code", Question(read_folder(code), Flags())),
@@ -100,13 +100,13 @@ def hopper(request, tmp_path_factory):
     root = tmp_path_factory.mktemp("dry")
     engine = choose_engine(EngineChoice(version=request.param) if request.param else EngineChoice(), on_cpu=False)
     asked = questions(root)
-    answers = dict(zip(asked, dry_boot(engine, "h100-nvl", CARDS["h100-nvl"], *asked.values()), strict=True))
+    answers = dict(zip(asked, dry_boot(engine, "h100-nvl", GPUS["h100-nvl"], *asked.values()), strict=True))
 
     def plan(name, **flags):
         question = asked[name]
         model = Model.read(question.checkpoint.documents, question.checkpoint.tensors, question.flags)
         model = model.beside(question.companions.values())
-        setup = Setup(model, "h100-nvl", CARDS["h100-nvl"], Release(engine.release), question.flags | Flags.of(**flags))
+        setup = Setup(model, "h100-nvl", GPUS["h100-nvl"], Release(engine.release), question.flags | Flags.of(**flags))
         return plan_from(setup, question, answers[name], engine)[1]
 
     return SimpleNamespace(root=root, engine=engine, asked=asked, answers=answers, plan=plan)
@@ -153,8 +153,8 @@ def test_what_vllm_cannot_load_fails(hopper, name, words):
 
 
 def test_a_refusal_of_the_settings_is_not_the_models(hopper):
-    assert {hopper.answers[name].refusal.fault for name in ("three cards", "too long", "misspelt")} == {"flags"}
-    assert codes(hopper.plan("three cards").findings, "block") == {"impossible-layout"}
+    assert {hopper.answers[name].refusal.fault for name in ("three GPUs", "too long", "misspelt")} == {"flags"}
+    assert codes(hopper.plan("three GPUs").findings, "block") == {"impossible-layout"}
     with pytest.raises(InputError, match=r"refused its flags.*no.such"):
         hopper.plan("misspelt")
 
@@ -184,28 +184,28 @@ def test_a_hybrid_is_told_how_many_sequences_will_start(hopper):
 def test_a_repeat_starts_no_process_whatever_the_memory(hopper, monkeypatch):
     monkeypatch.setattr(dry_booting, "Child", None)
     again = replace(hopper.asked["sound"], flags=Flags.of(gpu_memory_utilization=0.5))
-    assert dry_boot(hopper.engine, "h100-nvl", CARDS["h100-nvl"], again) == [hopper.answers["sound"]]
+    assert dry_boot(hopper.engine, "h100-nvl", GPUS["h100-nvl"], again) == [hopper.answers["sound"]]
 
 
-def test_the_kernel_path_is_vllms_choice_for_each_card(hopper, tmp_path):
+def test_the_kernel_path_is_vllms_choice_for_each_gpu(hopper, tmp_path):
     def path(gpu, answer, w4a4):
-        return path_of(answer.nvfp4_kernels, Machine(name="m", gpu=gpu, card=CARDS[gpu]), w4a4)
+        return path_of(answer.nvfp4_kernels, Machine(name="m", gpu=gpu, spec=GPUS[gpu]), w4a4)
 
     asked = [
         hopper.asked["nvfp4"],
         hopper.asked["nvfp4a16"],
         converted(wide(tmp_path / "m"), "nvfp4", "--linear-backend marlin"),
     ]
-    native, weights_only, matched = dry_boot(hopper.engine, "rtx-pro-6000", CARDS["rtx-pro-6000"], *asked)
+    native, weights_only, matched = dry_boot(hopper.engine, "rtx-pro-6000", GPUS["rtx-pro-6000"], *asked)
     assert (path("rtx-pro-6000", native, True), path("rtx-pro-6000", weights_only, False)) == ("native", "weights-only")
     assert path("rtx-pro-6000", matched, True) == path("h100-nvl", hopper.answers["nvfp4"], True) == "weights-only"
     assert not hopper.answers["fp8"].nvfp4_kernels
 
 
-def test_a_card_with_no_kernel_is_blamed_and_one_that_has_it_is_named(tmp_path):
+def test_a_gpu_with_no_kernel_is_blamed_and_one_that_has_it_is_named(tmp_path):
     question, volta = (
         converted(wide(tmp_path / "m", torch_dtype="float16"), "nvfp4"),
-        Card(memory_gib=32, compute_capability=7),
+        GpuSpec(memory_gib=32, compute_capability=7),
     )
     model = Model.read(question.checkpoint.documents, question.checkpoint.tensors, Flags())
     (answer,) = dry_boot(CUDA, "v100", volta, question)
@@ -220,14 +220,14 @@ def test_a_card_with_no_kernel_is_blamed_and_one_that_has_it_is_named(tmp_path):
 def test_the_estimate_is_within_one_percent_on_real_configs(gpu, cards):
     flags = Flags.of(max_model_len=8192, tensor_parallel_size=cards, kv_cache_memory_bytes=20 * 2**30)
     asked = [Question(read_folder(folder), flags) for folder in sorted((SHARED / "fit/configs").glob("*--*"))]
-    roomy = CARDS[gpu].model_copy(update={"memory_gib": 2000})  # So that those which do not fit have a cache too.
+    roomy = GPUS[gpu].model_copy(update={"memory_gib": 2000})  # So that those which do not fit have a cache too.
     assert len(asked) > 20
-    for question, answer in zip(asked, dry_boot(CUDA, gpu, CARDS[gpu], *asked), strict=True):
+    for question, answer in zip(asked, dry_boot(CUDA, gpu, GPUS[gpu], *asked), strict=True):
         name, model = question.checkpoint.folder.name, Model.read(question.checkpoint.documents, {}, flags)
         assert answer.measured, (name, answer.failure)
-        setup = Setup(model, gpu, CARDS[gpu], Release(CUDA.release), flags)
+        setup = Setup(model, gpu, GPUS[gpu], Release(CUDA.release), flags)
         assert (setup.batch_tokens, setup.sequences) == (answer.measured.batch_tokens, answer.measured.sequences)
-        setup = replace(setup.with_flags(max_num_batched_tokens=setup.batch_tokens), card=roomy)
+        setup = replace(setup.with_flags(max_num_batched_tokens=setup.batch_tokens), spec=roomy)
         ours, theirs = make_plan(setup), make_plan(replace(setup, measured=answer.measured))
         assert ours.weights_gib == pytest.approx(theirs.weights_gib, rel=0.01), name
         assert ours.kv_tokens == pytest.approx(theirs.kv_tokens, rel=0.01), name
@@ -261,20 +261,20 @@ def test_check_and_a_triage_learn_of_a_refusal_before_any_weights_are_fetched(hu
     assert hub.sent["model.safetensors"] < 2**20
 
 
-def test_the_engines_own_nvcc_compiles_for_both_kinds_of_card(monkeypatch):
+def test_the_engines_own_nvcc_compiles_for_both_kinds_of_gpu(monkeypatch):
     ensure_environment(CUDA)
     for variable in ("CUDA_HOME", "CUDA_PATH"):
         monkeypatch.delenv(variable, raising=False)
     for gpu in ("h100-nvl", "rtx-pro-6000"):
-        assert not list(check_toolchain(CUDA, Machine(name="m", gpu=gpu, card=CARDS[gpu], cuda="13.0")))
+        assert not list(check_toolchain(CUDA, Machine(name="m", gpu=gpu, spec=GPUS[gpu], cuda="13.0")))
     monkeypatch.setenv("CUDA_HOME", "/nowhere")
-    old = Machine(name="m", gpu="h100-nvl", card=CARDS["h100-nvl"], cuda="12.8")
+    old = Machine(name="m", gpu="h100-nvl", spec=GPUS["h100-nvl"], cuda="12.8")
     assert codes(check_toolchain(CUDA, old), "block") == {"driver-too-old", "no-compiler"}
 
 
 @pytest.mark.long
 def test_flashinfer_builds_a_kernel_with_only_what_the_engine_brings(tmp_path, monkeypatch):
-    """The driver's library, which a host with a card has, is an empty one here."""
+    """The driver's library, which a host with a GPU has, is an empty one here."""
     python = ensure_environment(CUDA)
     subprocess.run(["gcc", "-shared", "-xc", "/dev/null", "-o", tmp_path / "libcuda.so.1"], check=True)
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from dropgate.config.catalogue import Card
+from dropgate.config.catalogue import GpuSpec
 from dropgate.engine.arithmetic import observed_path, rounds_activations
 from dropgate.engine.diagnosis.log import boot_figures
 from dropgate.hardware.machine import Machine
@@ -13,7 +13,7 @@ from tests.support.command import SHARED
 KERNEL_LINES = SHARED / "boot-failures/kernel-lines.jsonl"
 
 
-def test_figures_are_those_of_the_tightest_card():
+def test_figures_are_those_of_the_tightest_gpu():
     figures = boot_figures(
         "(Worker_TP0 pid=5) INFO 12-25 10:00:01 [cuda.py:40] Using FLASH_ATTN attention backend out of these: [].\n"
         "(Worker_TP0 pid=5) INFO 12-25 10:00:01 [nvfp4.py:8] Using MarlinNvFp4LinearKernel for NVFP4 GEMM\n"
@@ -39,7 +39,7 @@ def test_kernels_are_read_from_the_table_of_later_releases():
 
 
 def machine(capability):
-    return Machine(name="m", gpu="g", card=Card(memory_gib=80, compute_capability=capability))
+    return Machine(name="m", gpu="g", spec=GpuSpec(memory_gib=80, compute_capability=capability))
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def machine(capability):
         (["linear: CutlassNvFp4LinearKernel", "moe: HummingIndexedExperts [w=float4e2m1, a=none]"], 12, True, None),
     ],
 )
-def test_the_arithmetic_follows_from_the_kernel_the_card_and_the_checkpoint(kernels, capability, w4a4, path):
+def test_the_arithmetic_follows_from_the_kernel_the_gpu_and_the_checkpoint(kernels, capability, w4a4, path):
     assert observed_path(kernels, machine(capability), w4a4) == path
 
 

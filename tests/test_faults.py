@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from dropgate.checkpoint import hub as hub_client
-from dropgate.checkpoint.source import parse_reference
+from dropgate.checkpoint.source import parse_model_ref
 from dropgate.registry.store import Registry
 from tests.support.command import FAULTY, HANG, codes, run, run_json, wait_for
 from tests.support.fleet import Fleet
@@ -123,7 +123,7 @@ def test_damaged_stores_are_set_aside_but_for_mlflows(model, home):
 
 def test_a_disk_that_fills_in_a_pull_is_our_error(hub, tiny):
     hub.publish("acme/tiny", tiny.folder)
-    source = hub_client.resolve(parse_reference("acme/tiny"))
+    source = hub_client.resolve(parse_model_ref("acme/tiny"))
     blobs = hub_client.repo_folder(source.name) / "blobs"
     blobs.mkdir(parents=True)
     (blobs / f"{source.files['model.safetensors'].sha256}.partial").symlink_to("/dev/full")

@@ -25,14 +25,14 @@ from tests.support.sizes import (
 )
 from tests.support.tiny import llama_shapes
 
-CARDS = Catalogue.shipped().gpus
+GPUS = Catalogue.shipped().gpus
 needs_cases = pytest.mark.skipif(not fit_error.CASES.exists(), reason="the logged cases in ../shared/fit are absent")
 
 
 def setup(config, gpu="h100-nvl", flags="", tensors=None, release=(0, 35), **more):
     parsed = Flags.parse([flags])
     return Setup(
-        Model.read({"config.json": config}, tensors or {}, parsed), gpu, CARDS[gpu], Release(release), parsed, **more
+        Model.read({"config.json": config}, tensors or {}, parsed), gpu, GPUS[gpu], Release(release), parsed, **more
     )
 
 
@@ -132,7 +132,7 @@ def test_tensors_that_vllm_does_not_load_are_not_counted():
     assert plan(tied, tensors=headers(LLAMA_8B) | unused).weights_gib == pytest.approx(plan(tied).weights_gib)
 
 
-def test_kv_heads_split_no_further_than_one_a_card_and_mla_not_at_all():
+def test_kv_heads_split_no_further_than_one_a_gpu_and_mla_not_at_all():
     assert plan(LLAMA_70B, flags="-tp 16").needed_kv_gib == plan(LLAMA_70B, flags="-tp 8").needed_kv_gib == 5
     assert plan(DEEPSEEK_V3, flags="-tp 8").needed_kv_gib == plan(DEEPSEEK_V3).needed_kv_gib
 
@@ -182,8 +182,8 @@ def test_every_suggested_change_really_fits():
         assert plan(LLAMA_70B, flags=flags.replace("NVFP4 weights", "").strip(), convert=convert).answer == "fits"
 
 
-def test_sizing_takes_the_fewest_cards_that_hold_the_load_and_its_headroom():
-    found = options(setup(LLAMA_70B, flags="--max-model-len 32k"), CARDS, {"h200": 3.5}, 8, 0.2)
+def test_sizing_takes_the_fewest_gpus_that_hold_the_load_and_its_headroom():
+    found = options(setup(LLAMA_70B, flags="--max-model-len 32k"), GPUS, {"h200": 3.5}, 8, 0.2)
     assert [option.memory_gib for option in found] == sorted(option.memory_gib for option in found)
     assert all(option.max_concurrency >= 9.6 for option in found)
     (fp8,) = (option for option in found if (option.gpu, option.precision) == ("h200", "fp8"))
@@ -229,7 +229,7 @@ def test_given_the_logged_memory_the_cache_arithmetic_gives_the_logged_tokens():
             continue
         if case["id"] == "gptoss-120b-len98k":  # Its concurrency is that of 8,192 batched tokens, not the 2,048 noted.
             base = base.with_flags(max_num_batched_tokens=8192)
-        roomy = Setup(base.model, base.gpu, base.card.model_copy(update={"memory_gib": 999}), base.release, base.flags)
+        roomy = Setup(base.model, base.gpu, base.spec.model_copy(update={"memory_gib": 999}), base.release, base.flags)
         result = make_plan(roomy.with_flags(kv_cache_memory_bytes=int(logged["available_kv_gib"] * 2**30)))
         ours = {"kv_needed_gib": result.needed_kv_gib, "estimated_max_len": result.largest_max_model_len}
         for name, value in (result.model_dump() | ours).items():

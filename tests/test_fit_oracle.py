@@ -8,7 +8,7 @@ import pytest
 
 from dropgate import paths
 from dropgate.checkpoint.metadata import read_folder
-from dropgate.config.catalogue import Card
+from dropgate.config.catalogue import GpuSpec
 from dropgate.config.flags import Flags
 from dropgate.config.site import EngineChoice
 from dropgate.engine.diagnosis.log import boot_figures
@@ -50,7 +50,7 @@ def test_vllm_logs_the_planned_tokens_and_holds_the_planned_weights(logs, family
     # On a CPU with AVX-512 BF16, vLLM sets this flag by itself.
     flags = Flags.of(**OPTIONS, mamba_ssm_cache_dtype="float32" if "Reset SSM cache type" in logs[family] else None)
     model = Model.read({"config.json": CONFIGS[family]}, {}, flags)
-    plan = make_plan(Setup(model, "cpu", Card(memory_gib=16, compute_capability=0), Release(ENGINE.release), flags))
+    plan = make_plan(Setup(model, "cpu", GpuSpec(memory_gib=16, compute_capability=0), Release(ENGINE.release), flags))
     weighed = re.search(r"weight bytes: (\d+)", logs[family])
     assert weighed, logs[family][-1500:]
     logged = boot_figures(logs[family])
@@ -59,7 +59,7 @@ def test_vllm_logs_the_planned_tokens_and_holds_the_planned_weights(logs, family
 
 
 def test_a_dry_boot_gives_what_the_real_one_logs(logs, root):
-    cpu, flags = Card(memory_gib=16, compute_capability=0), Flags.of(**OPTIONS, enforce_eager=True)
+    cpu, flags = GpuSpec(memory_gib=16, compute_capability=0), Flags.of(**OPTIONS, enforce_eager=True)
     asked = [Question(read_folder(root / "models" / family), flags) for family in CONFIGS]
     for family, answer in zip(CONFIGS, dry_boot(ENGINE, "cpu", cpu, *asked), strict=True):
         assert answer.measured, (family, answer.failure)

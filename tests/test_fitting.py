@@ -1,4 +1,4 @@
-"""The fit stage on the design's fleet, with faked cards, and the commands that plan."""
+"""The fit stage on the design's fleet, with faked GPUs, and the commands that plan."""
 
 import json
 import subprocess
@@ -29,7 +29,7 @@ from dropgate.pipeline.stages.inspection import Inspection
 from dropgate.pipeline.stages.placement import blame_for_memory, gaps, launch_of, place
 from dropgate.template.rendering import Rendering
 from tests.support.command import codes, run, run_json
-from tests.support.nvml import fake_cards
+from tests.support.nvml import fake_gpus
 from tests.support.sizes import LLAMA_70B
 from tests.support.tiny import hollow_llama_70b
 
@@ -41,7 +41,7 @@ def large(tmp_path):
 
 @pytest.fixture
 def fitted(large, site, monkeypatch):
-    fake_cards(monkeypatch, "NVIDIA RTX PRO 6000 Blackwell Workstation Edition", 1, 97887, (12, 0), nvlink=False)
+    fake_gpus(monkeypatch, "NVIDIA RTX PRO 6000 Blackwell Workstation Edition", 1, 97887, (12, 0), nvlink=False)
 
     def stage(slot, production="gpu: h100-nvl, cards: 2, link: nvlink", flags=()):
         site(f"hosts: {{prod: {{role: production, {production}}}}}\nslots: {{chat: {{{slot}}}}}")
@@ -99,7 +99,7 @@ def test_fitting_production_is_not_fitting_the_bench(fitted):
     assert codes(fitted("needs: {context: 32K}", "gpu: b200").findings, "hold") == {"bench-too-small"}
 
 
-def test_the_boot_decides_a_marginal_fit_only_on_its_own_card(fitted):
+def test_the_boot_decides_a_marginal_fit_only_on_its_own_gpu(fitted):
     assert codes(fitted("needs: {context: 51k}, vllm_args: -q fp8").findings) == {"marginal-fit"}
     held = fitted("needs: {context: 44k}, vllm_args: -q fp8", "gpu: h100-nvl").findings
     assert codes(held, "hold") == {"marginal-in-production"}
@@ -168,7 +168,7 @@ def test_a_pass_on_one_kernel_path_does_not_promote_to_another(fitted, kernels, 
 @pytest.mark.parametrize(
     ("production", "code"), [("gpu: h200", "bench-too-small"), ("gpu: rtx-pro-6000", "boot-failed")]
 )
-def test_a_boot_short_of_memory_on_another_card_says_only_that_the_bench_is_too_small(fitted, production, code):
+def test_a_boot_short_of_memory_on_another_gpu_says_only_that_the_bench_is_too_small(fitted, production, code):
     fitted("", production)
     assert blame_for_memory(block("boot-failed", "CUDA out of memory"), load_settings()).code == code
 
@@ -237,7 +237,7 @@ def test_size_lists_options_with_the_sites_prices(config_only, site):
 
 
 def test_a_hybrid_gets_as_many_sequences_as_it_has_blocks_of_state(site, monkeypatch):
-    fake_cards(monkeypatch, "NVIDIA RTX PRO 6000 Blackwell Workstation Edition", 1, 97887, (12, 0), nvlink=False)
+    fake_gpus(monkeypatch, "NVIDIA RTX PRO 6000 Blackwell Workstation Edition", 1, 97887, (12, 0), nvlink=False)
     site("hosts: {prod: {role: production, gpu: h100-sxm}}")
     settings, config = load_settings(), {"model_type": "qwen3_5_text", "hidden_size": 5120, "num_hidden_layers": 64}
     config |= {"intermediate_size": 17408, "linear_num_value_heads": 48, "mamba_ssm_dtype": "float32"}

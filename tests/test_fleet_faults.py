@@ -117,7 +117,7 @@ def test_runs_on_workers_are_seen_followed_and_cancelled_from_another_host(fleet
         fleet.hub.publish(model, slow_to_boot(fleet.folder / str(seed), seed, seconds=3000).folder)
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda model: fleet.command("triage", model, "--detach"), models))
-    # The tests' hosts share one card, so one boots, one waits for that, and one waits for a worker.
+    # The tests' hosts share one GPU, so one boots, one waits for that, and one waits for a worker.
     wait_for(worker_with_an_engine)
     seen = wait_for(
         lambda: (
@@ -128,15 +128,15 @@ def test_runs_on_workers_are_seen_followed_and_cancelled_from_another_host(fleet
         ),
         180,
     )
-    (booting,), (for_card, for_worker) = seen["running"], seen["queued"]
-    assert ("holds the card" in for_card["why"], for_worker["why"]) == (True, "It waits for its turn on one or two.")
+    (booting,), (for_gpu, for_worker) = seen["running"], seen["queued"]
+    assert ("holds the GPU" in for_gpu["why"], for_worker["why"]) == (True, "It waits for its turn on one or two.")
     assert "--served-model-name" in wait_for(
         lambda: fleet.command("logs", booting["run_id"][:8], host="prod")["logs"].get("engine.log")
     )
     for host in ("one", "two"):
         wait_for(lambda host=host: "GiB fetched; " in text_of(fleet.folder / host / "lookahead.log"))
     assert "sandbox" in fleet.command("cancel", booting["run_id"], code=2, host="lent")["error"]
-    for each in (for_worker, for_card, booting):
+    for each in (for_worker, for_gpu, booting):
         assert fleet.command("cancel", each["run_id"][:8], host="prod")["stopped"]
     wait_for(lambda: states_of(models) == ["CANCELLED", "FAILED", "FAILED"], 60)
     assert (worker_with_an_engine(), fleet.incumbent()) == (None, None)

@@ -11,7 +11,7 @@ from tests.support.real import SMALL
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.slow,
-    pytest.mark.skipif(not visible_devices(), reason="there is no NVIDIA card"),
+    pytest.mark.skipif(not visible_devices(), reason="there is no NVIDIA GPU"),
 ]
 
 
@@ -36,7 +36,7 @@ def test_a_triage_matches_its_plan_and_rehearsals_tell_noise_from_a_fault():
     assert not any(level["failed"] for level in run_json("loadtest", "default", "--duration", "30s", code=0)["levels"])
 
 
-def test_nvfp4_runs_on_the_kernels_of_this_card():
+def test_nvfp4_runs_on_the_kernels_of_this_gpu():
     answer = json.loads(run("triage", SMALL, "--quantize", "nvfp4", "--json").stdout)
     assert answer["kernel_path"] == ("native" if visible_devices()[0].compute_capability >= 10 else "weights-only")
     assert answer["drift"]["top1_agreement"] > 0.4

@@ -14,12 +14,12 @@ from dropgate.checkpoint import hub as hub_client
 from dropgate.checkpoint.metadata import read_checkpoint, resolve
 from dropgate.checkpoint.pull import pull
 from dropgate.checkpoint.scan import scan
-from dropgate.checkpoint.source import parse_reference
+from dropgate.checkpoint.source import parse_model_ref
 from tests.support.hub import COMMIT
 
 
 def fetch(name="acme/tiny"):
-    return read_checkpoint(resolve(parse_reference(name)))
+    return read_checkpoint(resolve(parse_model_ref(name)))
 
 
 @pytest.fixture(autouse=True)
@@ -144,7 +144,7 @@ def test_offline_a_pulled_model_is_found_and_another_is_not(hub, tiny, monkeypat
 def test_a_rate_limit_among_the_headers_is_waited_out(hub, tiny, monkeypatch):
     monkeypatch.setattr("time.sleep", lambda _: None)
     hub.publish("acme/tiny", tiny.folder)
-    source, hub.statuses = hub_client.resolve(parse_reference("acme/tiny")), [429, 429]
+    source, hub.statuses = hub_client.resolve(parse_model_ref("acme/tiny")), [429, 429]
     assert (
         hub_client.read_range(source, "model.safetensors", 0, 8) == (tiny.folder / "model.safetensors").read_bytes()[:8]
     )
@@ -154,7 +154,7 @@ def test_a_masked_checksum_is_no_checksum_and_a_file_too_large_for_http_says_so(
     hub.publish("acme/tiny", tiny.folder)
     large = {"type": "file", "path": "large.safetensors", "size": 60 * 10**9, "oid": "0" * 40}
     hub.extra_entries = [large | {"lfs": {"oid": "*" * 64, "size": large["size"], "pointerSize": 130}}]
-    source = hub_client.resolve(parse_reference("acme/tiny"))
+    source = hub_client.resolve(parse_model_ref("acme/tiny"))
     assert source.files["large.safetensors"].sha256 is None
     with pytest.raises(InfrastructureError, match="only through Xet"):
         hub_client.download(source, "large.safetensors")
@@ -163,7 +163,7 @@ def test_a_masked_checksum_is_no_checksum_and_a_file_too_large_for_http_says_so(
 def test_what_a_killed_xet_download_left_is_removed_and_its_bytes_count_once(hub, tiny, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
     hub.publish("acme/tiny", tiny.folder)
-    source = hub_client.resolve(parse_reference("acme/tiny"))
+    source = hub_client.resolve(parse_model_ref("acme/tiny"))
     file = source.files["model.safetensors"].model_copy(update={"xet": True})
     (blobs := hub_client.repo_folder(source.name) / "blobs").mkdir(parents=True)
     (blobs / f"{file.sha256}.0a1b2c3d.incomplete").write_text("gigabytes")

@@ -18,7 +18,7 @@ from dropgate.config.site import Site
 from dropgate.engine.server import bench
 from dropgate.evaluation import cache as store
 from dropgate.outcome.run import Outcome
-from dropgate.pipeline import finalize as card
+from dropgate.pipeline import finalize as spec
 from dropgate.pipeline import terms
 from dropgate.pipeline.stages import plausibility
 from dropgate.registry.outbox import deliver_abandoned
@@ -28,7 +28,7 @@ from dropgate.registry.slots import history
 from dropgate.registry.store import Registry
 from dropgate.runtime import cancellation
 from tests.support import world
-from tests.support.world import CALLS, ITEMS, MARGIN, MODELS, SLOT, Stock, Terms, World
+from tests.support.world import CALLS, ITEMS, MARGIN, MODELS, SLOT, Stock, Criteria, World
 
 pytestmark = pytest.mark.slow
 one_of = st.sampled_from
@@ -45,10 +45,10 @@ WITHOUT_ITS_FIX = {
     "1 bytes": (bench, "holding", lambda *_: nullcontext()),
     "2 baseline": (plausibility.Record, "doubts", lambda *_: {}),
     "3 incumbent": (history.History, "lost", lambda *_: None),
-    "4 terms": (terms, "wider_terms", lambda *_: {}),
+    "4 terms": (terms, "wider_criteria", lambda *_: {}),
     "5 rollback": (history.History, "pull_of", lambda *_: None),
     "6 host": (Site, "not_trusted", ""),
-    "7 deaths": (card, "_deaths", lambda held, _: held.deaths),
+    "7 deaths": (spec, "_deaths", lambda held, _: held.deaths),
     "7 variables": (store, "shaping_variables", dict),
     "8 stop": (cancellation, "signalled", lambda: None),
     "8 damage": (store, "DAMAGE", ()),
@@ -66,9 +66,9 @@ class Promotions(RuleBasedStateMachine):
         super().__init__()
         self.stock, self.faults = stock, faults
         self.world = World(stock)
-        self.terms, self.runs, self.pulled = Terms(), [], set()
+        self.terms, self.runs, self.pulled = Criteria(), [], set()
         self.held = self.last_held = None
-        self.world.write_terms(self.terms)
+        self.world.write_criteria(self.terms)
 
     @initialize(number=st.integers(0, 99), first=one_of([None, "fair", "best", "good"]))
     def start(self, number, first):
@@ -117,17 +117,17 @@ class Promotions(RuleBasedStateMachine):
     @rule(name=NAMES, edit=EDITS, undo=st.booleans())
     def edit_the_terms_while_a_pass_waits(self, name, edit, undo):
         self.triage(name, wait=True)
-        self._set_terms(replace(self.terms, **edit))
+        self._set_criteria(replace(self.terms, **edit))
         self.faults["edits"] += not self.skipped
         self.approve()
-        self._set_terms(Terms() if undo else self.terms)
+        self._set_criteria(Criteria() if undo else self.terms)
 
     @rule(name=NAMES, edit=EDITS, moment=STAGES)
     def edit_the_terms_in_a_run(self, name, edit, moment):
         edited = replace(self.terms, **edit)
-        fault = partial(self.world.write_terms, edited)
-        self.triage(name, kind="edits", moment=moment, fault=fault, if_struck=lambda: self._set_terms(edited))
-        self._set_terms(Terms())
+        fault = partial(self.world.write_criteria, edited)
+        self.triage(name, kind="edits", moment=moment, fault=fault, if_struck=lambda: self._set_criteria(edited))
+        self._set_criteria(Criteria())
 
     @rule(name=NAMES, other=NAMES, moment=st.just("boot") | STAGES)
     def overwrite_the_folder_in_a_run(self, name, other, moment):
@@ -236,9 +236,9 @@ class Promotions(RuleBasedStateMachine):
         self.last_held = self.held or self.last_held
         return self.held
 
-    def _set_terms(self, terms):
+    def _set_criteria(self, terms):
         self.terms = terms
-        self.world.write_terms(terms)
+        self.world.write_criteria(terms)
 
     def _worth(self, name):
         return ITEMS - MODELS[name].right if self.terms.inverted else MODELS[name].right

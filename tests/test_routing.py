@@ -1,4 +1,4 @@
-"""The design's fleet with faked cards: where work goes, when, and how a card is taken."""
+"""The design's fleet with faked cards: where work goes, when, and how a GPU is taken."""
 
 import subprocess
 import sys
@@ -24,13 +24,13 @@ from dropgate.pipeline.settings import load_settings
 from dropgate.pipeline.stages.fitting import fit
 from dropgate.pipeline.stages.inspection import Inspection
 from dropgate.pipeline.stages.routing import baseline_test, best_host, route
-from dropgate.pipeline.terms import terms_of
+from dropgate.pipeline.criteria import criteria_of
 from dropgate.registry.promotion.alias import promote
 from dropgate.registry.store import Registry
 from dropgate.runtime.processes import Child, child_environment
 from dropgate.template.rendering import Rendering
 from tests.support.command import codes, run_json, wait_for
-from tests.support.nvml import fake_cards
+from tests.support.nvml import fake_gpus
 from tests.support.records import delivered, passed
 from tests.support.tiny import hollow_llama_70b
 
@@ -41,7 +41,7 @@ hosts:
   black: {gpu: rtx-pro-6000}
   twin: {gpu: RTX PRO 6000}
 """
-CARDS = {
+GPUS = {
     "prod": (),
     "small": ("NVIDIA L40S", 1, 46068, (8, 9), False),
     "black": ("NVIDIA RTX PRO 6000 Blackwell", 1, 97887, (12, 0), False),
@@ -53,7 +53,7 @@ def on(site, monkeypatch):
     def move(host, text=FLEET):
         site(text)
         monkeypatch.setenv("DROPGATE_HOST", host)
-        return fake_cards(monkeypatch, *CARDS[host])
+        return fake_gpus(monkeypatch, *GPUS[host])
 
     return move
 
@@ -141,7 +141,7 @@ def test_outside_its_window_a_run_is_put_off_and_at_its_end_children_are_stopped
     assert "DROPGATE_UNTIL" not in child_environment()
 
 
-def test_a_card_in_use_is_waited_for_on_a_bench_and_left_alone_in_production(on, monkeypatch):
+def test_a_gpu_in_use_is_waited_for_on_a_bench_and_left_alone_in_production(on, monkeypatch):
     monkeypatch.setattr(leasing, "POLL_S", 0.01)
     memory = on("black")
     free, memory.free = memory.free, 2**30
@@ -153,7 +153,7 @@ def test_a_card_in_use_is_waited_for_on_a_bench_and_left_alone_in_production(on,
         pass
 
 
-def test_serve_keeps_its_cards_between_engines_and_a_free_command_that_frees_nothing_is_undone(
+def test_serve_keeps_its_gpus_between_engines_and_a_free_command_that_frees_nothing_is_undone(
     on, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(leasing, "FREEING_S", 0)
@@ -168,7 +168,7 @@ def test_serve_keeps_its_cards_between_engines_and_a_free_command_that_frees_not
     assert (tmp_path / "restored").exists()
 
 
-def test_a_card_that_was_freed_is_given_back_even_after_kill_9(site, tmp_path, monkeypatch):
+def test_a_gpu_that_was_freed_is_given_back_even_after_kill_9(site, tmp_path, monkeypatch):
     site(f"hosts: {{prod: {{role: production, free: touch {tmp_path}/freed, restore: touch {tmp_path}/restored}}}}")
     monkeypatch.setenv("DROPGATE_HOST", "prod")
     script = f"""
@@ -199,7 +199,7 @@ def test_neither_a_sandbox_nor_a_cpu_promotes_for_a_gpu(site, monkeypatch):
 
 @pytest.mark.parametrize("name", ["NVIDIA H100 NVL", "NVIDIA Novel 9000"])
 def test_init_describes_this_machine(site, monkeypatch, name):
-    fake_cards(monkeypatch, name)
+    fake_gpus(monkeypatch, name)
     site(first_site("chat"))
     written = load_site()
     host = written.this_host()[1]
@@ -254,7 +254,7 @@ def test_a_bench_that_cannot_hold_the_incumbent_is_passed_over_unless_it_has_its
         "gpu": "l40s",
         "driver": here.machine.driver,
         "engine": str(here.engine),
-        "terms": terms_of(here.slot, here.site),
+        "terms": criteria_of(here.slot, here.site),
     }
     assert not baseline_test(here, registry)(here.machine)
     promote(registry, delivered(passed("default", "a/other", fit=plans, incumbent_version=1, **stored)))

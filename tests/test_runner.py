@@ -9,7 +9,7 @@ from itertools import groupby
 import pytest
 from aiohttp import test_utils, web
 
-from dropgate.config.catalogue import Card
+from dropgate.config.catalogue import GpuSpec
 from dropgate.config.flags import Flags
 from dropgate.engine.candidate import Candidate, Sampling
 from dropgate.engine.client import api as client_module
@@ -145,7 +145,7 @@ def test_where_a_reasoning_models_reply_was_cut(completion, text, cut):
 
 
 def test_evidence_is_kept_apart_by_everything_that_shapes_answers():
-    machine = Machine(name="a", gpu="h200", card=Card(memory_gib=1, compute_capability=9), driver="590")
+    machine = Machine(name="a", gpu="h200", spec=GpuSpec(memory_gib=1, compute_capability=9), driver="590")
     changes = [{"digest": "e"}, {"flags": Flags.of(max_model_len=513)}, {"sampling": Sampling(seed=1)}, {"chat": False}]
     changes.append({"engine": Engine(package="vllm", version="0.34.0")})
     keys = [cache_key(CANDIDATE.model_copy(update=change), machine) for change in ({}, *changes)]

@@ -9,7 +9,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from dropgate import InputError
-from dropgate.checkpoint.source import parse_reference
+from dropgate.checkpoint.source import parse_model_ref
 from dropgate.config.flags import Flags
 from dropgate.config.site import EngineChoice
 from dropgate.credentials import redact
@@ -43,8 +43,8 @@ def test_addresses_lose_their_credentials(monkeypatch, text, shown):
 
 def test_an_address_that_would_be_stored_whole_is_refused():
     for wrong in (
-        partial(parse_reference, f"https://me:{SECRET}@huggingface.co/org/name"),
-        partial(parse_reference, f"https://huggingface.co/org/name?token={SECRET}"),
+        partial(parse_model_ref, f"https://me:{SECRET}@huggingface.co/org/name"),
+        partial(parse_model_ref, f"https://huggingface.co/org/name?token={SECRET}"),
         partial(Flags.parse, [f"--otlp-traces-endpoint=https://me:{SECRET}@host"]),
     ):
         with pytest.raises(InputError, match="holds a password") as refused:

@@ -2,7 +2,7 @@ import pytest
 
 from dropgate import InputError
 from dropgate.checkpoint.metadata import resolve
-from dropgate.checkpoint.source import parse_reference
+from dropgate.checkpoint.source import parse_model_ref
 
 
 @pytest.mark.parametrize(
@@ -21,7 +21,7 @@ from dropgate.checkpoint.source import parse_reference
     ],
 )
 def test_models_are_named_in_many_ways(typed, name, revision):
-    reference = parse_reference(typed)
+    reference = parse_model_ref(typed)
     assert (reference.name, reference.revision, reference.is_folder) == (name, revision, False)
 
 
@@ -39,14 +39,14 @@ def test_models_are_named_in_many_ways(typed, name, revision):
 )
 def test_other_names_are_refused(typed, message):
     with pytest.raises(InputError, match=message):
-        parse_reference(typed)
+        parse_model_ref(typed)
 
 
 def test_a_file_or_a_parent_points_to_the_folder(tiny):
     with pytest.raises(InputError, match="Name the checkpoint's folder"):
-        parse_reference(str(tiny.folder / "config.json"))
+        parse_model_ref(str(tiny.folder / "config.json"))
     with pytest.raises(InputError, match=f"Did you mean {tiny}"):
-        resolve(parse_reference(str(tiny.folder.parent)))
+        resolve(parse_model_ref(str(tiny.folder.parent)))
 
 
 def test_only_what_vllm_needs_is_part_of_the_checkpoint(tiny):

@@ -1,4 +1,4 @@
-"""vLLM is imported before the card is taken, and then serves as it does from its own command."""
+"""vLLM is imported before the GPU is taken, and then serves as it does from its own command."""
 
 import sys
 import time
@@ -66,7 +66,7 @@ def test_the_server_gets_its_arguments_and_its_log_has_what_the_imports_said(sta
     ("file", "text"),
     [("vllm/v1/engine/core.py", "import moved"), ("torch.py", "class cuda:\n    is_initialized = lambda: True")],
 )
-def test_imports_that_fail_or_touch_the_card_give_way_to_the_plain_command(standby, file, text):
+def test_imports_that_fail_or_touch_the_gpu_give_way_to_the_plain_command(standby, file, text):
     (standby.plugins / file).write_text(text)
     standby.begin(None)
     assert served(standby) == "late None ['--model', 'a b']\n"
@@ -101,7 +101,7 @@ def test_nothing_is_installed_for_a_boot_that_may_not_come(tmp_path, machine):
 
 
 @pytest.mark.slow
-def test_real_vllm_is_imported_while_another_run_has_the_card(tmp_path):
+def test_real_vllm_is_imported_while_another_run_has_the_gpu(tmp_path):
     launch = staged(SMALL)[3]
     with Bench(tmp_path) as bench, ThreadPoolExecutor() as pool:
         with lease(launch.machine, 0):
@@ -117,7 +117,7 @@ def test_real_vllm_is_imported_while_another_run_has_the_card(tmp_path):
 
 @pytest.mark.slow
 def test_the_cuda_builds_own_script_runs_from_a_standby(tmp_path, machine, monkeypatch):
-    monkeypatch.setenv("VLLM_TARGET_DEVICE", "cpu")  # With no card, it would not get as far as its flags.
+    monkeypatch.setenv("VLLM_TARGET_DEVICE", "cpu")  # With no GPU, it would not get as far as its flags.
     standby = Standby(engine := choose_engine(EngineChoice(), on_cpu=False), machine, tmp_path)
     try:
         standby.begin(None)

@@ -11,7 +11,7 @@ from dropgate.outcome.parts import Conclusion, Incumbent
 from dropgate.pipeline.approval import approvable, approve
 from dropgate.registry.hosts import differences, own_copy
 from dropgate.registry.promotion.alias import promote, roll_back
-from dropgate.registry.runs.listing import Pulse
+from dropgate.registry.runs.listing import Heartbeat
 from dropgate.registry.store import Registry
 from dropgate.status.activity import activity, bring_up_to_date
 from dropgate.status.deciding import cancel, reject
@@ -143,12 +143,12 @@ def test_a_run_is_named_by_a_unique_beginning_or_as_the_latest(slot):
 @pytest.mark.slow
 def test_a_run_whose_host_is_lost_is_shown_silent_and_then_ended(slot):
     outcome = slot.registry.runs.open(passed(slot.name, "acme/lost"))
-    slot.registry.runs.pulse(outcome.run_id, Pulse(at_s=time.time() - 100, stage="boot"))
+    slot.registry.runs.heartbeat(outcome.run_id, Heartbeat(at_s=time.time() - 100, stage="boot"))
     bring_up_to_date(slot.registry)
     assert [(run.stage, run.silent) for run in activity(slot.registry).running if run.slot == slot.name] == [
         ("boot", True)
     ]
-    slot.registry.runs.pulse(outcome.run_id, Pulse(at_s=time.time() - 1000))
+    slot.registry.runs.heartbeat(outcome.run_id, Heartbeat(at_s=time.time() - 1000))
     bring_up_to_date(slot.registry)
     assert slot.registry.listing.get(outcome.run_id).state == "ended"
     assert slot.says(delivered(outcome.having(Conclusion(next_step=""))))[0] == "waiting"

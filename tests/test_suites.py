@@ -157,7 +157,7 @@ def test_generated_items_are_the_same_every_time_and_a_base_model_gets_plain_tex
         pytest.param("tasks: [gsm8kk]", "Did you mean gsm8k", marks=pytest.mark.slow),
     ],
 )
-def test_a_bad_suite_is_refused_before_any_card_is_taken(built, text, message):
+def test_a_bad_suite_is_refused_before_any_gpu_is_taken(built, text, message):
     with pytest.raises(InputError, match=message):
         built(text)
 

@@ -8,7 +8,7 @@ from huggingface_hub import ModelCard
 from dropgate.checkpoint.metadata import read_checkpoint, read_folder, resolve
 from dropgate.checkpoint.pull import pull
 from dropgate.checkpoint.scan import scan
-from dropgate.checkpoint.source import parse_reference
+from dropgate.checkpoint.source import parse_model_ref
 from dropgate.pipeline.sweep.variants import plan_variants
 from dropgate.registry.store import Registry
 from dropgate.storage.gc import collect
@@ -107,7 +107,7 @@ def test_the_winner_is_exported_with_a_card_that_the_hub_reads(swept, licensed, 
 def test_gc_frees_down_to_the_budget_but_never_what_a_slot_needs(home, hub, tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("DROPGATE_CACHE", str(tmp_path / "cache"))
     hub.publish("acme/tiny", tiny.folder)
-    checkpoint = read_checkpoint(resolve(parse_reference("acme/tiny")))
+    checkpoint = read_checkpoint(resolve(parse_model_ref("acme/tiny")))
     pull(checkpoint)
     total = sum(holding.size_bytes for holding in collect(Registry(), 0, dry_run=True))
     assert [h.name.split()[-1] for h in collect(Registry(), total - 1, dry_run=True) if h.freed] == ["fp8"]

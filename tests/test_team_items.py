@@ -12,7 +12,7 @@ from dropgate.config.site import Site, Slot
 from dropgate.evaluation.dataset.workload import build_workload
 from dropgate.evaluation.requests import Reply
 from dropgate.evaluation.suite import Suite, load_suite
-from dropgate.pipeline.terms import terms_of
+from dropgate.pipeline.criteria import criteria_of
 
 JUDGE = "match: judge, judge: {url: 'http://127.0.0.1:9/v1', model: j, rubric: r}"
 TOOLS = [{"type": "function", "function": {"name": "ship", "parameters": {"properties": {"kg": {"minimum": 0.5}}}}}]
@@ -59,7 +59,7 @@ def test_an_image_file_is_put_in_and_is_part_of_the_terms(task, tmp_path):
     def built(colour):
         Image.new("RGB", (8, 8), colour).save(tmp_path / "a.jpg")
         item = task([{"messages": picture("a.jpg"), "answer": "red"}]).items[0]
-        return item, terms_of(Slot(suite=str(tmp_path / "suite.yaml")), Site())
+        return item, criteria_of(Slot(suite=str(tmp_path / "suite.yaml")), Site())
 
     (red, terms), (blue, other_terms) = built("red"), built("blue")
     data = base64.b64encode((tmp_path / "a.jpg").read_bytes()).decode()

@@ -9,8 +9,8 @@ from dropgate.evaluation.items import ItemResult, write_items
 from dropgate.evaluation.requests import Reply
 from dropgate.gate.task import Score
 from dropgate.outcome.parts import Scores
-from dropgate.pipeline.approval import on_current_terms
-from dropgate.pipeline.terms import terms_of
+from dropgate.pipeline.approval import on_current_criteria
+from dropgate.pipeline.criteria import criteria_of
 from dropgate.registry.store import Registry
 from tests.support.records import delivered, passed
 
@@ -34,7 +34,7 @@ def terms(home, site, monkeypatch):
     def now(slot=None, prod=None, **rest):
         hosts, chat = {"prod": SITE["hosts"]["prod"] | (prod or {})}, SITE["slots"]["chat"] | (slot or {})
         site(json.dumps({"hosts": hosts, "slots": {"chat": chat}} | rest))
-        return terms_of(load_site().slots["chat"], load_site())
+        return criteria_of(load_site().slots["chat"], load_site())
 
     for name, text in FILES.items():
         (home / name).parent.mkdir(parents=True, exist_ok=True)
@@ -94,4 +94,4 @@ def test_a_pass_by_an_older_grader_stands_only_if_todays_marks_are_the_same(
     (files := tmp_path / "files").mkdir()
     write_items(files / "items.jsonl", [item])
     Registry().runs.log(outcome, files)
-    assert on_current_terms(outcome, load_site()) is stands
+    assert on_current_criteria(outcome, load_site()) is stands

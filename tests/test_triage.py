@@ -92,7 +92,7 @@ def test_a_repeat_boots_nothing_and_adds_no_version(first, client, home):
     result = run("triage", SMALL, cold=True)
     assert result.returncode == 0
     assert "PASS" in result.stdout and "MLflow: http" in result.stdout
-    assert "not needed: stored evidence" in result.stderr
+    assert "not needed: cached results" in result.stderr
     assert all(line.startswith(("ok ", "  ")) for line in result.stderr.splitlines()), "a library's noise got through"
     assert len(client.search_model_versions()) == 1
     state, tasks = last_flow_run(home)
@@ -254,7 +254,7 @@ def test_after_kill_9_the_same_command_resumes_and_replaces_the_incumbent(first,
     kept = stored() - before
     answer = run_json(*arguments, code=0)
     summary = next(stage["summary"] for stage in answer["stages"] if stage["name"] == "evaluate")
-    assert f"({kept} from stored evidence)" in summary
+    assert f"({kept} from cached results)" in summary
     assert (answer["promoted"], answer["incumbent_version"], in_production(client)) == (True, 1, 2)
     assert all(task["interval"][0] < task["difference"] < task["interval"][1] for task in answer["tasks"])
     compared = run_json("compare", first["run_id"], answer["run_id"], code=0)

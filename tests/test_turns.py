@@ -1,4 +1,4 @@
-"""Who has the card when, and for how many items, in the real flow on the scripted engine."""
+"""Who has the GPU when, and for how many items, in the real flow on the scripted engine."""
 
 import json
 from collections import Counter
@@ -8,7 +8,7 @@ import pytest
 
 from dropgate.pipeline.stages import trial
 from tests.support.tiny import Tiny
-from tests.support.world import SLOT, Stock, Terms, World
+from tests.support.world import SLOT, Stock, Criteria, World
 
 pytestmark = pytest.mark.slow
 ITEMS, RIGHT = 400, 360
@@ -25,7 +25,7 @@ class Week:
 
     def __init__(self, stock):
         self.world, self.models = World(stock), 0
-        self.world.write_terms(Terms())
+        self.world.write_criteria(Criteria())
         self.set_suite(ITEMS // 10)
         assert self.triage(self.model(right=RIGHT)).promoted
         self.set_suite(ITEMS)

@@ -19,7 +19,7 @@ from dropgate.loadtest.figures import Level, judge_targets
 from dropgate.pipeline.finalize import release_card
 from dropgate.pipeline.settings import load_settings
 from tests.support.command import run_json
-from tests.support.nvml import fake_cards
+from tests.support.nvml import fake_gpus
 from tests.support.records import passed
 
 
@@ -81,8 +81,8 @@ def test_what_a_soak_reports(last, growth, round_s, expected):
 
 
 @pytest.mark.parametrize(("reasons", "expected"), [(0x4, {}), (0x20, {"card-throttled": "warn"})])
-def test_a_throttled_card_is_a_warning_about_the_host_and_a_memory_error_is_our_fault(monkeypatch, reasons, expected):
-    fake_cards(monkeypatch, count=1)
+def test_a_throttled_gpu_is_a_warning_about_the_host_and_a_memory_error_is_our_fault(monkeypatch, reasons, expected):
+    fake_gpus(monkeypatch, count=1)
     uncorrected = [3]
     monkeypatch.setattr(pynvml, "nvmlDeviceGetTemperature", lambda *_: 88)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetCurrentClocksEventReasons", lambda _: reasons)

@@ -3,7 +3,7 @@
 from unittest import mock
 
 from dropgate.checkpoint.scan import scan
-from dropgate.checkpoint.source import parse_reference
+from dropgate.checkpoint.source import parse_model_ref
 from dropgate.checks.template import check_template
 from dropgate.findings import apply_waivers
 from dropgate.pipeline.settings import load_settings
@@ -15,7 +15,7 @@ from dropgate.template.worker import fulfil
 
 def inspected(model, *flags, base=False):
     with mock.patch.object(inspection, "render", lambda order, _: fulfil(order)):
-        source = inspection.resolve(parse_reference(str(model))).value
+        source = inspection.resolve(parse_model_ref(str(model))).value
         return inspection.inspect(source, load_settings(vllm_args=flags, base=base))
 
 

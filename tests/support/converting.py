@@ -53,7 +53,7 @@ def resident_converter():
     env = child_environment({"PYTHONPATH": str(ROOT / "quant"), "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"})
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
 
-    def attempt(job, scratch, log, _cards):
+    def attempt(job, scratch, log, _gpus):
         (scratch / "job.json").write_text(json.dumps(job))
         print(json.dumps([str(scratch / "job.json"), str(log)]), file=process.stdin, flush=True)
         status = next(line for line in process.stdout if line.startswith("status"))

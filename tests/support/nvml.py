@@ -1,4 +1,4 @@
-"""Cards that are not there."""
+"""GPUs that are not there."""
 
 from types import SimpleNamespace
 
@@ -7,7 +7,7 @@ import pynvml
 MIB = 2**20
 
 
-def fake_cards(monkeypatch, name="NVIDIA H100 NVL", count=2, total_mib=95830, capability=(9, 0), nvlink=True):
+def fake_gpus(monkeypatch, name="NVIDIA H100 NVL", count=2, total_mib=95830, capability=(9, 0), nvlink=True):
     def link_state(_handle, link):
         if not nvlink or link > 11:
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)

@@ -6,7 +6,7 @@ import sys
 import vllm.platforms
 from vllm.platforms.cpu import CpuPlatform
 
-if vllm.platforms.current_platform.is_unspecified():  # A CUDA build with no card; its parser asks for a device.
+if vllm.platforms.current_platform.is_unspecified():  # A CUDA build with no GPU; its parser asks for a device.
     vllm.platforms.current_platform = CpuPlatform()
 
 from vllm.entrypoints.cli.serve import make_arg_parser, validate_parsed_serve_args

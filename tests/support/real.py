@@ -7,7 +7,7 @@ import numpy as np
 
 from dropgate.checkpoint.metadata import read_checkpoint, read_folder, resolve
 from dropgate.checkpoint.pull import pull
-from dropgate.checkpoint.source import parse_reference
+from dropgate.checkpoint.source import parse_model_ref
 from dropgate.pipeline.request import plan_job
 from dropgate.pipeline.stages import fitting, inspection, preparation
 
@@ -15,7 +15,7 @@ SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def copy_of(model, folder):
-    pull(checkpoint := read_checkpoint(resolve(parse_reference(model))))
+    pull(checkpoint := read_checkpoint(resolve(parse_model_ref(model))))
     shutil.copytree(checkpoint.folder, folder, copy_function=shutil.copyfile)
     return Path(folder)
 
@@ -37,7 +37,7 @@ def add_noise(folder, strength, only="mlp"):
 def staged(model, **options):
     """The job, the inspection, the workload and the launch, with no Prefect, MLflow or engine."""
     job = plan_job(str(model), **options)
-    inspected = inspection.inspect(inspection.resolve(job.reference).value, job.settings).value
+    inspected = inspection.inspect(inspection.resolve(job.model_ref).value, job.settings).value
     fitted = fitting.fit(inspected, job.settings).value
     workload = preparation.prepare(job, inspected, fitted).value
     preparation.pull(inspected)

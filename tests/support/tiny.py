@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from dropgate.checkpoint.metadata import read_checkpoint, resolve
-from dropgate.checkpoint.source import parse_reference
+from dropgate.checkpoint.source import parse_model_ref
 
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<s>", "<|tool_end|>"]
 VOCAB = 384
@@ -108,7 +108,7 @@ class Tiny:
         self.edit("model.safetensors.index.json", weight_map=files)
 
     def read(self):
-        return read_checkpoint(resolve(parse_reference(str(self))))
+        return read_checkpoint(resolve(parse_model_ref(str(self))))
 
 
 def tiny_moe(folder):

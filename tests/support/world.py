@@ -61,7 +61,7 @@ MODELS = {
 
 
 @dataclass(frozen=True)
-class Terms:
+class Criteria:
     floor: int = 4
     """In items."""
     only_mit: bool = False
@@ -96,7 +96,7 @@ class Stock:
         (folder / "items.jsonl").write_text("\n".join(rows))
         mlflow.MlflowClient(f"sqlite:///{folder}/mlflow.db").search_experiments()
         self.flows = {name: load_flow(name).fn for name in ("triage", "promote")}
-        World(self).write_terms(Terms())
+        World(self).write_criteria(Criteria())
         self.flows["triage"](str(folder / "best"))
         self.flows["triage"](str(folder / "fair"))
 
@@ -112,7 +112,7 @@ class World:
         self.registry = Registry()
         self.client = self.registry.connection.client
 
-    def write_terms(self, terms):
+    def write_criteria(self, terms):
         answer = "It is 5." if terms.inverted else "It is 4."
         (self.home / "tasks/sums.yaml").write_text(TASK.format(items=self.stock.folder / "items.jsonl", answer=answer))
         task = {"name": "sums", "floor": terms.floor / ITEMS, "margin_points": 100 * MARGIN / ITEMS}
