@@ -1,12 +1,16 @@
 import os
+import shutil
+from contextlib import closing
 
 import pytest
 from huggingface_hub import constants
 
 from dropgate import paths
 from dropgate.runtime.processes import NO_TELEMETRY
+from tests.support import command
 from tests.support.hub import Hub, use_own_cache
 from tests.support.tiny import Tiny
+from tests.support.warm import Warm, copying_empty_database
 
 os.environ.update(NO_TELEMETRY, DROPGATE_PASS_ENV="FAKE_*,BOOT_*")  # The stand-in for vLLM reads these.
 for variable in ("DROPGATE_SITE", "DROPGATE_HOST", "MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "PREFECT_API_URL"):
@@ -15,27 +19,9 @@ for variable in ("DROPGATE_SITE", "DROPGATE_HOST", "MLFLOW_TRACKING_URI", "MLFLO
 
 def pytest_collection_modifyitems(items):
     """Two processes share the slow files, and end together only if the longest start first."""
-    longest = [
-        "triage",
-        "fleet_faults",
-        "rehearse",
-        "fleet",
-        "families",
-        "dry_boot",
-        "faults",
-        "invariants",
-        "review",
-        "daily",
-        "turns",
-        "sweep",
-        "releases",
-        "probes",
-        "evaluate",
-        "parity",
-        "real_releases",
-        "conversion",
-    ]
-    places = {f"test_{name}.py": place for place, name in enumerate(longest)}
+    longest = "families triage fleet fleet_faults dry_boot rehearse invariants container search sight faults home "
+    longest += "fit_oracle review serve turns probes evaluate parity real_releases conversion daily sweep releases"
+    places = {f"test_{name}.py": place for place, name in enumerate(longest.split())}
     items.sort(key=lambda item: places.get(item.path.name, len(places)))
 
 
@@ -48,6 +34,15 @@ def never_the_users_home(tmp_path_factory):
     os.environ.update(OMP_WAIT_POLICY="PASSIVE", KMP_BLOCKTIME="0")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def quick_starts(never_the_users_home, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("warm")
+    with closing(Warm(folder, empty := folder / "empty.db")) as warm, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(command, "warm", warm)
+        patch.setattr("dropgate.registry.connection.relocate", copying_empty_database(empty))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def home(request, tmp_path, monkeypatch):
     """Slow tests keep the user's engines, so that each is installed once."""
@@ -56,6 +51,19 @@ def home(request, tmp_path, monkeypatch):
         monkeypatch.setenv("DROPGATE_CACHE", str(tmp_path / "cache"))
     (tmp_path / "home").mkdir()
     return tmp_path / "home"
+
+
+@pytest.fixture
+def copy_home(home):
+    """Makes this test's home a copy of one that a module's fixture built."""
+    return lambda built: shutil.copytree(built, home, symlinks=True, dirs_exist_ok=True)
+
+
+@pytest.fixture
+def client(home):
+    from dropgate.registry.store import Registry  # MLflow is imported only once its telemetry is off.
+
+    return Registry().connection.client
 
 
 @pytest.fixture
