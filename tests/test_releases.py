@@ -30,11 +30,13 @@ def test_every_command_answers_as_the_release_did_and_no_engine_is_asked(release
     runs, then = unpack(release / "home.tar.xz", home), json.loads((release / "answers.json").read_text())
     # A corrected result: the release still showed a `serve` that had ended as serving.
     then["status --recent 50"]["json"]["slots"][0]["production"]["serving"] = {"bench": "stopped"}
-    # Another: what an earlier grader marked is judged again from its stored replies, so a waiting pass gets a new run.
+    # Another: what an earlier grader marked is judged again from its stored replies, so a waiting pass gets a new run,
+    # which asks nothing.
     for command in (each for each in then if each.startswith(("triage", "promote {waiting}"))):
         for task in (*then[command]["json"]["tasks"], *then[command]["json"]["against_source"]):
             if "grader" in task:
-                task["grader"], then[command]["json"]["run_id"] = f"contains-{VERSION}", "another"
+                task["grader"] = f"contains-{VERSION}"
+                then[command]["json"] |= {"run_id": "another", "pace": None}
     logs = set(home.rglob("*engine.log"))
     for command, was in then.items():
         now = answer(command, home, runs)

@@ -103,7 +103,7 @@ def warm_up(empty_database):
 
     class Borrowed(type(server)):
         def __init__(self):
-            self._url, self._auth = server._url, server._auth
+            self._origin, self._auth = server._origin, server._auth
 
         def wait_until_ready(self):
             pass
