@@ -36,7 +36,7 @@ def test_every_command_answers_as_the_release_did_and_no_engine_is_asked(release
         for task in (*then[command]["json"]["tasks"], *then[command]["json"]["against_source"]):
             if "grader" in task:
                 task["grader"] = f"contains-{VERSION}"
-                then[command]["json"] |= {"run_id": "another", "pace": None}
+                then[command]["json"] |= {"run_id": "another", "pace": None, "reused": True}
     logs = set(home.rglob("*engine.log"))
     for command, was in then.items():
         now = answer(command, home, runs)
