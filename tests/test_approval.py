@@ -153,3 +153,10 @@ def test_a_crash_after_the_gate_has_stopped_counts_and_is_remembered(team, monke
         first = team.triage(model, wait=True)
     for outcome in (first, team.triage(model)):
         assert (outcome.verdict, codes(outcome.findings, "hold")) == ("inconclusive", {"engine-died"})
+
+
+@pytest.mark.slow
+def test_another_default_temperature_is_listed_though_both_are_judged_greedily(team):
+    assert team.triage(team.model(temperature=0.6), adopt=True).promoted
+    hotter = team.triage(team.model(temperature=0.9))
+    assert [str(each) for each in hotter.differences] == ["served temperature: 0.9 (incumbent: 0.6)"]

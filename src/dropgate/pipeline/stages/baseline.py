@@ -17,7 +17,7 @@ from dropgate.gate.task import Score
 from dropgate.outcome.parts import CacheKeys, Incumbent
 from dropgate.pipeline.context import Context
 from dropgate.pipeline.request import Job
-from dropgate.pipeline.stages.differences import differences, serves_less
+from dropgate.pipeline.stages.differences import differences, served_differences, serves_less
 from dropgate.pipeline.stages.incumbent import (
     TAKES_NO_IMAGES,
     as_on_the_bench,
@@ -110,7 +110,10 @@ def baseline(lineup: Lineup, until: Until | None = None) -> Staged[Baseline]:
     if (engine := job.settings.following(version).engine) != candidate.engine:
         raise InfrastructureError(f"The slot's engine is now {engine}, and this run began on {candidate.engine}.")
     held = registry.models.candidate(version)
-    parts = (*parts, Incumbent(differences=differences(held, candidate)))
+    parts = (
+        *parts,
+        Incumbent(differences=differences(held, candidate) + served_differences(version, launch, registry)),
+    )
     findings += serves_less(held, candidate, job.settings.slot)
     incumbent = as_on_the_bench(_comparable(held, candidate), version, job.settings)
     if incumbent.chat != candidate.chat:

@@ -1,17 +1,35 @@
 """How a candidate is set up beside the incumbent, and what production's clients would lose by that."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 
 from dropgate.checkpoint.companions import adapter_names
 from dropgate.config.site import Slot
 from dropgate.engine.candidate import Candidate
+from dropgate.engine.server.process import Launch
+from dropgate.errors import InputError
 from dropgate.findings import Finding, some, warn
 from dropgate.outcome.parts import Difference
+from dropgate.pipeline.stages.sampling import PENALTIES, served_sampling
+from dropgate.registry.slots.version import Version
+from dropgate.registry.store import Registry
 from dropgate.runtime.values import fingerprint
 
 
 def differences(incumbent: Candidate, candidate: Candidate) -> tuple[Difference, ...]:
-    theirs, ours = _settings(incumbent), _settings(candidate)
+    return _between(_settings(incumbent), _settings(candidate))
+
+
+def served_differences(incumbent: Version, launch: Launch, registry: Registry) -> tuple[Difference, ...]:
+    """In what a request that sets nothing gets. Penalties are judged as served, so `differences` has them."""
+    theirs: Mapping[str, float] = {}
+    with suppress(InputError, ValueError):  # The verdict does not need the incumbent's run to be readable.
+        theirs = registry.runs.outcome(incumbent.run_id).served_sampling
+    sides = (theirs, served_sampling(launch.checkpoint, launch.candidate.flags))
+    return _between(*({f"served {n}": f"{side[n]:.10g}" for n in theirs if n not in PENALTIES} for side in sides))
+
+
+def _between(theirs: dict[str, str], ours: dict[str, str]) -> tuple[Difference, ...]:
     return tuple(
         Difference(setting=name, incumbent=theirs.get(name), candidate=ours.get(name))
         for name in theirs | ours
