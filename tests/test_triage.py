@@ -238,7 +238,7 @@ def test_the_ui_serves_the_runs(first):
 
 
 def test_after_kill_9_the_same_command_resumes_and_replaces_the_incumbent(first, client, home):
-    """A shorter context makes another candidate with the same answers."""
+    """A shorter context makes another candidate with the same answers, which waits for approval."""
     arguments = ("triage", SMALL, "--vllm-arg=--max-model-len=1024")
 
     def stored():
@@ -255,7 +255,8 @@ def test_after_kill_9_the_same_command_resumes_and_replaces_the_incumbent(first,
     answer = run_json(*arguments, code=0)
     summary = next(stage["summary"] for stage in answer["stages"] if stage["name"] == "evaluate")
     assert f"({kept} from cached results)" in summary
-    assert (answer["promoted"], answer["incumbent_version"], in_production(client)) == (True, 1, 2)
+    assert (answer["promoted"], answer["incumbent_version"], "serves-less" in codes(answer)) == (False, 1, True)
+    assert (run_json("promote", answer["run_id"], code=0)["promoted"], in_production(client)) == (True, 2)
     assert all(task["interval"][0] < task["difference"] < task["interval"][1] for task in answer["tasks"])
     compared = run_json("compare", first["run_id"], answer["run_id"], code=0)
     assert [task["difference"] for task in compared["tasks"]] == pytest.approx(
