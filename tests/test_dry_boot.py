@@ -202,6 +202,7 @@ def test_the_kernel_path_is_vllms_choice_for_each_gpu(hopper, tmp_path):
     assert not hopper.answers["fp8"].nvfp4_kernels
 
 
+@pytest.mark.long
 def test_a_gpu_with_no_kernel_is_blamed_and_one_that_has_it_is_named(tmp_path):
     question, volta = (
         converted(wide(tmp_path / "m", torch_dtype="float16"), "nvfp4"),

@@ -82,7 +82,7 @@ def test_it_converts_to_the_planned_tensors_and_passes_its_verification(families
     assert "o_proj" in quantised or recipe == MIXED  # Its budget may leave both of them in 16 bits.
 
 
-@pytest.mark.parametrize("gpu", ["h100-nvl", "rtx-pro-6000"])
+@pytest.mark.parametrize("gpu", [long("h100-nvl"), "rtx-pro-6000"])
 @pytest.mark.parametrize("recipe", [MIXED, *map(long, ["nvfp4", "nvfp4a16", "nvfp4-gptq", "fp8"])])
 def test_the_cuda_build_loads_each_output(families, gpu, recipe):
     names = FAMILIES + IN_FP8 * (recipe != "fp8")

@@ -50,6 +50,7 @@ def worker_with_an_engine():
     return None
 
 
+@pytest.mark.long
 def test_a_killed_workers_run_is_finished_by_the_other(fleet, workers):
     with ThreadPoolExecutor() as pool:
         asked = pool.submit(fleet.command, "triage", "acme/model")
@@ -62,6 +63,7 @@ def test_a_killed_workers_run_is_finished_by_the_other(fleet, workers):
     assert [(each["state_type"], each["run_count"]) for each in fleet.flow_runs("triage")] == [("COMPLETED", 2)]
 
 
+@pytest.mark.long
 def test_a_run_that_reaches_the_windows_end_stops_and_resumes_in_the_next(fleet):
     def set_window(opens_s, closes_s):
         start, end = (f"{datetime.now(UTC) + timedelta(seconds=each):%H:%M:%S}" for each in (opens_s, closes_s))

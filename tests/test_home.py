@@ -144,7 +144,7 @@ def test_only_a_damaged_one_is(home):
     assert "Restore it" in run_json("status", code=4)["fix"]
 
 
-@pytest.mark.parametrize("room_kib", [0, 256])
+@pytest.mark.parametrize("room_kib", [0, pytest.param(256, marks=pytest.mark.long)])
 def test_a_full_disk_is_named_whoever_meets_it(home, slot, tiny, tmp_path, room_kib):
     (small := tmp_path / "small").mkdir()
     mount = f"mount -t tmpfs -o size=16m none {small}"
@@ -158,6 +158,7 @@ def test_a_full_disk_is_named_whoever_meets_it(home, slot, tiny, tmp_path, room_
     assert (result.returncode, f"The disk that holds {small} is full" in result.stdout) == (4, True), result.stdout
 
 
+@pytest.mark.long
 def test_a_worker_whose_servers_hang_stops_when_told_though_it_was_started_in_the_background(tmp_path):
     with Fleet(tmp_path) as fleet:
         fleet.start()

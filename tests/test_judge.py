@@ -96,7 +96,8 @@ def test_logged_requests_are_judged_against_the_incumbents_replies(server, tmp_p
     def triage(right, code):
         return run_json("triage", tmp_path / str(right), code=code)
 
-    assert codes(triage(20, 0), "warn") == {"no-floors", "no-baseline"}
+    assert codes(first := triage(20, 0), "warn") == {"no-floors", "no-baseline"}
+    assert not first["promoted"] and run_json("promote", first["run_id"], code=0)["promoted"]
     server.answer = lambda _: (400, "down")
     assert triage(40, 4)["reason"].startswith("The judge failed")
     server.answer = judging(fairly)

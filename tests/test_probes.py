@@ -9,11 +9,11 @@ import numpy as np
 import psutil
 import pytest
 
-from dropgate import InfrastructureError
 from dropgate.engine.client.api import Client
 from dropgate.engine.install.environment import installed_packages
 from dropgate.engine.install.support import read_support, support_of
 from dropgate.engine.server.bench import Bench
+from dropgate.errors import TooLongError
 from dropgate.evaluation.dataset.workload import build_workload
 from dropgate.evaluation.requests import Request
 from dropgate.evaluation.runner.sender import Sender
@@ -170,7 +170,7 @@ def test_the_budget_shrinks_to_the_room_left_and_a_prompt_is_never_cut(live):
     assert answered(live, Request("generate_until", messages=(user("#" * 2010),), options=options)).text.startswith(
         "It is 4."
     )
-    with pytest.raises(InfrastructureError, match="never cut"):
+    with pytest.raises(TooLongError, match="context holds 2,048"):
         answered(live, Request("generate_until", messages=(user("#" * 2100),), options=options))
 
 

@@ -188,7 +188,7 @@ def test_a_rollbacks_reason_outlives_the_version_and_only_a_person_undoes_it():
     queued = delivered(
         passed("pulled", "a/bad", incumbent_version=1, last_move_s=registry.history.of("pulled").last_move_s)
     )
-    assert promote(registry, queued, by="someone", asked_s=0).summary.endswith("waits for approval")
+    assert promote(registry, queued, by="someone", asked_s=0).summary == "it waits for approval (rolled-back)"
     assert promoted(registry, "pulled", "a/bad", by="someone").promoted
     assert promoted(registry, "pulled", "a/next").promoted and promoted(registry, "pulled", "a/bad").promoted
 

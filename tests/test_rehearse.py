@@ -69,6 +69,7 @@ def rounds(home):
     return [line for log in home.glob("outbox/*/soak.jsonl") for line in log.read_text().splitlines()][1:]
 
 
+@pytest.mark.long
 def test_after_a_change_of_driver_the_stored_reference_stands_in_for_the_old_stack(
     after_adoption, tmp_path, monkeypatch
 ):
@@ -132,6 +133,7 @@ def test_an_engine_killed_in_a_soak_is_reported(after_rehearsal, home, client):
     )
 
 
+@pytest.mark.long
 def test_a_killed_soak_keeps_its_evidence(on_the_stand_in, home, client):
     with start("rehearse", "default", "--soak", "60s") as process:
         wait_for(lambda: process.poll() is not None or len(rounds(home)) > 1)

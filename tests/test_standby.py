@@ -101,6 +101,7 @@ def test_nothing_is_installed_for_a_boot_that_may_not_come(tmp_path, machine):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_real_vllm_is_imported_while_another_run_has_the_gpu(tmp_path):
     launch = staged(SMALL)[3]
     with Bench(tmp_path) as bench, ThreadPoolExecutor() as pool:

@@ -36,7 +36,7 @@ def delivered(outcome):
     """In a test with a hub cache of its own, the candidate's weights are put there, so that it can be promoted."""
     if (candidate := outcome.candidate) and candidate.on_hub and constants.HF_HUB_CACHE.endswith(OWN_CACHE):
         with suppress(FileExistsError):
-            Tiny(snapshot_folder(candidate.model, candidate.commit))
+            Tiny(snapshot_folder(candidate.model.partition("@")[0], candidate.commit))
     envelope = Envelope.new()
     envelope.keep(outcome)
     outcome = envelope.deliver(Registry())
