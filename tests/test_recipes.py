@@ -178,7 +178,7 @@ def test_a_kept_layer_is_named_under_any_wrapper_and_no_other_is():
 
 def test_a_gpu_host_calibrates_on_the_public_set_and_offline_on_the_sources_writing(tiny, tmp_path, monkeypatch):
     job, _, workload, launch = staged(tiny)
-    gpu = job.settings.machine.model_copy(update={"card": Catalogue.shipped().gpus["h100-nvl"]})
+    gpu = job.settings.machine.model_copy(update={"spec": Catalogue.shipped().gpus["h100-nvl"]})
     on_gpu = replace(job, settings=replace(job.settings, machine=gpu))
     written = [[{"role": "user", "content": "Its own"}]]
     monkeypatch.setattr(calibrating, "_written_by", lambda *_: written)
