@@ -212,9 +212,10 @@ def test_init_keeps_an_existing_file_and_doctor_checks_the_result(home):
     assert "exists already" in run_json("init", code=2)["error"]
     assert run_json("init", "--force", "--slot", "code", code=0) and len(list(home.glob("site.yaml*"))) == 2
     assert not codes(doctor := run_json("doctor", code=0), "block")
-    assert "host-unlisted" in codes(run_json("doctor", code=0, env={"DROPGATE_HOST": "stranger"})) - codes(doctor)
     dead = {"PREFECT_API_URL": "http://127.0.0.1:9/api", "PREFECT_HOME": paths.home("prefect")}
     assert "service-down" in codes(run_json("doctor", code=4, env=dead))
+    (home / "site.yaml").write_text("hosts: {another: {}}")
+    assert "host-unlisted" in codes(run_json("doctor", code=0)) - codes(doctor)
 
 
 @pytest.mark.parametrize(
