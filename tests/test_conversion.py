@@ -196,6 +196,7 @@ def test_room_is_checked_first(moe, tmp_path, monkeypatch, owner, function, what
         check_room(moe[0], tmp_path)
 
 
+@pytest.mark.long
 def test_the_cpu_kernel_computes_what_compressed_tensors_does():
     command = [ensure_environment(ENGINE), "-P", ROOT / "tests/support/kernel_check.py"]
     result = subprocess.run(

@@ -27,7 +27,7 @@ from tests.support.simulation import RIGHT, WRONG, drawn, pairs, play, with_earl
         pytest.param([pairs(400, 72, 53)], {}, "inconclusive", id="past the margin, just short of significant"),
         pytest.param([pairs(400, 8, 0)] * 4, {}, "inconclusive", id="four tasks on the margin", marks=pytest.mark.long),
         pytest.param([pairs(600, 3, 0)] * 4, {}, "pass", id="losses that just do not add up", marks=pytest.mark.long),
-        pytest.param([pairs(600, 4, 0)] * 4, {}, "inconclusive", id="losses that just add up"),
+        pytest.param([pairs(600, 4, 0)] * 4, {}, "inconclusive", id="losses that just add up", marks=pytest.mark.long),
         pytest.param([(pairs(300, 0, 0, 150)[0], None)] * 4, {"rule": {"floor": 0.5}}, "pass", id="four on the floor"),
         pytest.param([(pairs(300, 0, 0, 149)[0], None)], {"rule": {"floor": 0.5}}, "fail", id="just under the floor"),
         pytest.param([pairs(1319, 106, 103)], {"strictness": "strict"}, "inconclusive", id="bound just too wide"),

@@ -117,6 +117,7 @@ def test_generation(live, tmp_path):
     assert compare(samples, samples).tasks[0].score == tally.gate.results()[0].score
 
 
+@pytest.mark.long
 def test_likelihood(live, tmp_path):
     fields = {"doc_to_text": "text", "doc_to_choice": "choices", "doc_to_target": "label"}
     write_task(tmp_path, "choice", CHOICES, output_type="multiple_choice", metric_list=[{"metric": "acc"}], **fields)

@@ -117,6 +117,7 @@ def test_real_vllm_is_imported_while_another_run_has_the_gpu(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_cuda_builds_own_script_runs_from_a_standby(tmp_path, machine, monkeypatch):
     monkeypatch.setenv("VLLM_TARGET_DEVICE", "cpu")  # With no GPU, it would not get as far as its flags.
     standby = Standby(engine := choose_engine(EngineChoice(), on_cpu=False), machine, tmp_path)
