@@ -58,7 +58,7 @@ def test_a_failed_conversion_still_has_its_drift_measured():
     assert taken == ["drift", "probe", "reference, no items", "drift"]
 
 
-@pytest.mark.parametrize(("source", "incumbent", "answers_at"), product((False, True), (False, True), (1, 2, 3)))
+@pytest.mark.parametrize(("source", "incumbent", "answers_at"), [*product((False, True), (False, True), (1, 2, 3))])
 def test_a_pass_has_been_probed_recorded_and_judged_after_every_baseline(source, incumbent, answers_at):
     taken = turns(State(converted=source, source_pending=source, incumbent_pending=incumbent), answers_at=answers_at)
     counts = [taken.count(stage) for stage in ("probe", "record", "reference", "baseline")]
