@@ -34,7 +34,7 @@ def slot(site, home):
 
 def test_a_seeing_model_replaces_one_that_takes_no_images(slot):
     slot(images=False)
-    run_json("triage", SMALL, code=0)
+    run_json("promote", run_json("triage", SMALL, code=0)["run_id"], code=0)  # It has no floor, so it waits.
     slot(images=True)
     outcome = run_json("triage", SEEING, f"--vllm-arg={ONE_TILE}", code=0)
     sums, pictures = outcome["tasks"]
