@@ -109,7 +109,7 @@ def test_published_replies_get_their_publishers_score_and_can_be_compared(tmp_pa
 def test_real_vllm_as_the_server_and_as_a_judge_too_weak_to_be_believed(tmp_path, site):
     turns = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "2 + 2?"}]
     likelihood = {"name": "smoke_likelihood", "items": 2}
-    chains = {"name": "tool_chains", "items": 3}
+    chains = {"name": "tool_chains", "items": 3, "blocking": False}  # The scripted model gets none right.
     site("slots: {default: {needs: {tools: true, context: 4096}, sampling: {thinking_tokens: 24}}}")
     (model := scripted_model(tmp_path / "model")).edit("config.json", max_position_embeddings=4096)
     launch = staged(model.folder)[-1]

@@ -143,8 +143,8 @@ def _explain_task(result: TaskResult, strictness: Strictness, side: str = "the b
     if result.cause == "nothing-right":
         return hold(
             "nothing-right",
-            f"{result.name}: none of its {result.items_used:,} items was answered rightly.",
-            "Read the replies in items.jsonl. If they are right, mend the task's answers or its match.",
+            f"{result.name}: none of its {result.items_used:,} items was answered correctly.",
+            "Read the replies in items.jsonl. If they are right, fix the task's answers or its match.",
         )
     if result.cause == "unparsed":
         return hold(

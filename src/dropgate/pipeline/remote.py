@@ -149,7 +149,7 @@ def evaluate(order: Order, sampling: Sampling, workload: Workload, remote: Remot
     workload = replace(workload, tasks={name: task for name, task in workload.tasks.items() if name not in reasons})
     if start and not start.is_bos and (rolling := [name for name in kinds if kinds[name] == "loglikelihood_rolling"]):
         message = f"The server names no BOS, so a line break stands before each text of {some(rolling)}."
-        findings.append(warn("no-bos", message, "Hold that score against other `evaluate` runs, and not a triage's."))
+        findings.append(warn("no-bos", message, "Compare that score only with other `evaluate` runs."))
     workload.vet_judges()
     # Nothing shows what stands behind an address, so its replies are used again only on a person's word.
     cache = ResponseCache(f"endpoint-{fingerprint(order.url, order.model, order.body, sampling.model_dump())[:32]}")
