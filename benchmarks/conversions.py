@@ -10,16 +10,15 @@ from pathlib import Path
 from dropgate.engine.server.bench import Bench
 from dropgate.engine.server.process import Launch
 from dropgate.gate.drift import Trace, measure_drift
-from dropgate.pipeline.model_eval import Bootable
+from dropgate.pipeline.model_eval import Bootable, on_bench
 from dropgate.pipeline.stages import converting, fitting
-from dropgate.pipeline.stages.source import source_eval
 from tests.support.real import SMALL, staged
 
 RECIPES = ("nvfp4", "nvfp4-mixed@0", "nvfp4-gptq", "nvfp4@10", "nvfp4-mixed@5", "nvfp4-mixed")
 
 
 def trace_of(launch: Launch, bench: Bench) -> Trace:
-    trace = source_eval(bench, Bootable(launch)).trace()
+    trace = on_bench(bench, Bootable(launch)).trace()
     bench.stop()
     return trace
 

@@ -12,10 +12,10 @@ from typing import NamedTuple, Protocol, TypeVar
 from pydantic import BaseModel
 
 from dropgate.engine.client.api import Client
-from dropgate.engine.server.bench import Bench
+from dropgate.engine.server.bench import LOG_NAME, Bench
 from dropgate.engine.server.process import Launch
 from dropgate.errors import BootRefusedError, FilesChangedError
-from dropgate.evaluation.cache import ResponseCache
+from dropgate.evaluation.cache import ResponseCache, cache_key
 from dropgate.evaluation.dataset.workload import Workload
 from dropgate.evaluation.drift.trace import take_trace, trace_name
 from dropgate.evaluation.runner import session
@@ -131,3 +131,11 @@ class ModelEval:
     def _start(self) -> None:
         self.server.start()
         self.asked = True
+
+
+def on_bench(
+    bench: Bench, model: Bootable, log_name: str = LOG_NAME, notice: str = "", *, key_suffix: str = ""
+) -> ModelEval:
+    """Of a model whose files are at hand."""
+    cache = ResponseCache(cache_key(model.launch.candidate, model.launch.machine) + key_suffix)
+    return ModelEval(cache, OnBench(bench, log_name, [lambda: model], notice))

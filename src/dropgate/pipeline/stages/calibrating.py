@@ -18,9 +18,9 @@ from dropgate.errors import BootRefusedError
 from dropgate.evaluation import items
 from dropgate.evaluation.dataset.workload import Workload
 from dropgate.evaluation.drift.trace import passages, screen_passages
-from dropgate.pipeline.model_eval import Bootable
+from dropgate.pipeline.model_eval import Bootable, on_bench
 from dropgate.pipeline.request import Job
-from dropgate.pipeline.stages.source import launch_of_source, source_eval
+from dropgate.pipeline.stages.source import SOURCE_LOG, launch_of_source
 from dropgate.runtime import progress
 from dropgate.runtime.values import fingerprint
 
@@ -70,7 +70,9 @@ def _written_by(launch: Launch, choice: CalibrationChoice, bench: Bench) -> list
             asking = (one(client, seed, prompt, advance) for seed, prompt in enumerate(prompts))
             return Pool(conversations=await asyncio.gather(*asking))
 
-    model = source_eval(bench, Bootable(launch), "Booting the source, to have it write its own calibration data.")
+    model = on_bench(
+        bench, Bootable(launch), SOURCE_LOG, "Booting the source, to have it write its own calibration data."
+    )
     try:
         pool = model.obtain(f"wrote {fingerprint(prompts, length)}", Pool, work)
     except BootRefusedError as refusal:

@@ -4,17 +4,15 @@ from dataclasses import replace
 from functools import partial
 
 from dropgate.config.flags import Flags
-from dropgate.engine.server.bench import Bench
 from dropgate.engine.server.process import Launch
 from dropgate.errors import BootRefusedError
 from dropgate.evaluation import items
-from dropgate.evaluation.cache import ResponseCache, cache_key
 from dropgate.evaluation.dataset.workload import Workload
 from dropgate.evaluation.flips import answers_of
 from dropgate.evaluation.results import item_results
 from dropgate.evaluation.runner.loop import never
 from dropgate.findings import Staged, hold, warn
-from dropgate.pipeline.model_eval import Bootable, ModelEval, OnBench, look_up
+from dropgate.pipeline.model_eval import Bootable, look_up, on_bench
 from dropgate.pipeline.request import Job
 from dropgate.pipeline.shared_replies import sharing
 from dropgate.pipeline.stages.baseline import Baseline, Lineup, as_far_as
@@ -22,7 +20,7 @@ from dropgate.pipeline.stages.placement import launch_of
 from dropgate.pipeline.stages.plausibility import Record, Until
 
 KERNEL_FLAGS = ("--linear-backend", "--moe-backend")
-LOG_NAME = "source_engine.log"
+SOURCE_LOG = "source_engine.log"
 
 
 def launch_of_source(job: Job, source: Launch, workload: Workload) -> Launch | None:
@@ -36,11 +34,6 @@ def launch_of_source(job: Job, source: Launch, workload: Workload) -> Launch | N
     return None
 
 
-def source_eval(bench: Bench, source: Bootable, notice: str = "") -> ModelEval:
-    cache = ResponseCache(cache_key(source.launch.candidate, source.launch.machine))
-    return ModelEval(cache, OnBench(bench, LOG_NAME, [lambda: source], notice))
-
-
 def reference(lineup: Lineup, source: Launch, until: Until | None = None) -> Staged[Baseline]:
     """With no `until` it is only looked up, unless in a sweep, where its answers serve every variant."""
     job, registry, bench, workload = lineup.context.job, lineup.context.registry, lineup.context.bench, lineup.workload
@@ -48,7 +41,8 @@ def reference(lineup: Lineup, source: Launch, until: Until | None = None) -> Sta
         message = "The source does not fit this bench even in FP8, so the conversion is not compared with it."
         return Staged(Baseline(), "none", (hold("no-reference", message, "Triage it on larger GPUs."),))
     notice = "Booting the source, which the conversion is compared with."
-    model, record = source_eval(bench, Bootable(launch, lineup.inspection.rendering), notice), Record(registry, None)
+    model = on_bench(bench, Bootable(launch, lineup.inspection.rendering), SOURCE_LOG, notice)
+    record = Record(registry, None)
     model.sharing, tally = partial(sharing, job, registry), record.to_ask_again(look_up(model.cache, workload))
     if until is None and not job.in_sweep and not (tally.gate.settled and model.cached_trace()):
         whole = Baseline(tally.scores_by_task(), answers=answers_of(tally))

@@ -9,7 +9,7 @@ from typing import ParamSpec
 from dropgate.engine.arithmetic import judge_path, observed_path, rounds_activations
 from dropgate.engine.client.api import Client
 from dropgate.engine.diagnosis.log import BootFigures
-from dropgate.engine.server.bench import LOG_NAME, Bench
+from dropgate.engine.server.bench import Bench
 from dropgate.engine.server.process import Launch
 from dropgate.engine.server.variables import shaping_variables
 from dropgate.errors import OverBudgetError, RequestRefusedError
@@ -26,7 +26,7 @@ from dropgate.gate.explain import blind_spots, explain_gate, slid_below_best
 from dropgate.gate.task import TaskResult
 from dropgate.outcome.parts import Boot, CacheKeys, Drifts, Scores
 from dropgate.pipeline import schedule
-from dropgate.pipeline.model_eval import Bootable, ModelEval, OnBench, look_up
+from dropgate.pipeline.model_eval import Bootable, ModelEval, look_up, on_bench
 from dropgate.pipeline.request import Job
 from dropgate.pipeline.settings import over_budget
 from dropgate.pipeline.shared_replies import sharing
@@ -85,17 +85,14 @@ class Trial:
         )
 
 
-def candidate_eval(bench: Bench, candidate: Bootable, cache: ResponseCache) -> ModelEval:
-    return ModelEval(cache, OnBench(bench, LOG_NAME, [lambda: candidate]))
-
-
 def boot(lineup: Lineup, incumbent: Baseline, source: Baseline) -> Staged[Trial]:
     job, registry, bench, launch = lineup.context.job, lineup.context.registry, lineup.context.bench, lineup.launch
     key, rehearsing, slot = cache_key(launch.candidate, launch.machine), job.kind == "rehearsal", job.settings.slot
-    cache = ResponseCache(key + REHEARSAL * rehearsing + NOT_KEPT * incumbent.implausible)
+    suffix = REHEARSAL * rehearsing + NOT_KEPT * incumbent.implausible
+    model = on_bench(bench, Bootable(launch, lineup.inspection.rendering), key_suffix=suffix)
+    cache = model.cache
     if fresh := job.fresh or incumbent.implausible:
         cache.forget()
-    model = candidate_eval(bench, Bootable(launch, lineup.inspection.rendering), cache)
     model.sharing = None if incumbent.implausible else partial(sharing, job, registry)
     gate, runs = gate_for(lineup, lineup.workload, cache, incumbent, source), job.shares_replies and not fresh
     tally = look_up(cache, lineup.workload.against(incumbent.rivals), gate, registry if runs else None)

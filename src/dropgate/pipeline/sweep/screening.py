@@ -6,17 +6,16 @@ from dropgate.conversion.calibration import overlapping
 from dropgate.engine.server.bench import Bench
 from dropgate.engine.server.process import Launch
 from dropgate.errors import BootRefusedError, InputError
-from dropgate.evaluation.cache import ResponseCache, cache_key
 from dropgate.evaluation.dataset.workload import Workload
 from dropgate.evaluation.drift.trace import screen_passages
 from dropgate.findings import Staged, hold
 from dropgate.gate.drift import measure_drift
 from dropgate.outcome.parts import Drifts
-from dropgate.pipeline.model_eval import Bootable
+from dropgate.pipeline.model_eval import Bootable, on_bench
 from dropgate.pipeline.request import Job
 from dropgate.pipeline.stages.calibrating import questions_of
-from dropgate.pipeline.stages.source import launch_of_source, source_eval
-from dropgate.pipeline.stages.trial import boot_and_blame, candidate_eval, nan_blocks
+from dropgate.pipeline.stages.source import SOURCE_LOG, launch_of_source
+from dropgate.pipeline.stages.trial import boot_and_blame, nan_blocks
 
 
 @nan_blocks
@@ -24,11 +23,11 @@ def screen(job: Job, source: Launch, launch: Launch, workload: Workload, bench: 
     texts, original = screen_text(workload), launch_of_source(job, source, workload)
     wanted = None
     with suppress(BootRefusedError):
-        wanted = original and source_eval(bench, Bootable(original)).trace(texts)
+        wanted = original and on_bench(bench, Bootable(original), SOURCE_LOG).trace(texts)
     if not wanted:
         message = "The source does not run on this bench, so the conversion cannot be compared with it."
         return Staged(None, "no source", (hold("no-reference", message, "Search on larger GPUs.", halts=True),))
-    model = candidate_eval(bench, Bootable(launch), ResponseCache(cache_key(launch.candidate, launch.machine)))
+    model = on_bench(bench, Bootable(launch))
     if model.cached_trace(texts) is None and (refusals := boot_and_blame(launch, job, bench).findings):
         return Staged(None, "it does not boot", refusals)
     drift = measure_drift(wanted, model.trace(texts))
