@@ -11,8 +11,8 @@ from dropgate.engine.server.bench import Bench
 from dropgate.evaluation.cache import ResponseCache
 from dropgate.evaluation.runner.loop import Tally
 from dropgate.evaluation.runner.session import answer
-from dropgate.gate.explain import show_score
 from dropgate.gate.suite import Gate
+from dropgate.gate.wording import show_score
 from tests.support.real import SMALL, add_noise, copy_of, staged
 
 

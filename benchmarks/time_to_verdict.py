@@ -1,132 +1,128 @@
-"""A week of ten drops: dropgate against `vllm serve` with the same flags, then `lm_eval` at its best concurrency.
+"""GPU time for a week of ten drops at the size of `standard`: dropgate against `vllm serve`, then `lm_eval`.
 
-Both sides have the incumbent's results already. The script's GPU is held from the start of vLLM to its end.
+Real marks and reply lengths are replayed through `dropgate triage` by a stand-in engine, which batches as a GPU does
+and takes three minutes to boot. The script gets the same engine, and a client that costs nothing. Both begin with the
+incumbent's results. Each of three real pairs has two weeks, with its healthy drops in either order.
 
-Run: python -m benchmarks.time_to_verdict [items, by default 1000]. It takes 30 to 60 minutes on two cores.
+Run: python -m benchmarks.time_to_verdict [weeks, by default 6]. A week takes about six minutes.
 """
 
 import json
-import os
 import sys
 import tempfile
-import time
-from dataclasses import replace
+from collections import Counter, defaultdict
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from dropgate.checkpoint.metadata import read_folder
-from dropgate.checkpoint.scan import scan
-from dropgate.engine.client.api import SERVED_NAME
-from dropgate.engine.server.bench import Bench
-from dropgate.engine.server.process import Launch
-from tests.support.command import ROOT, run
-from tests.support.real import SMALL, add_noise, copy_of, staged
+from tests.support import fake_vllm, paced_vllm
+from tests.support.command import run
+from tests.support.results import EQUALS, column, weights
+from tests.support.simulation import STANDARD
+from tests.support.tiny import CHATML, Tiny
 
-CONCURRENCIES = (32, 64, 128)
-TUNING_ITEMS = 256
+WEAKER = (
+    ("Meta-Llama-3_1-8B-Instruct", "Mixtral-8x7B-Instruct-v0.1", "Qwen1.5-72B-Chat"),
+    ("Meta-Llama-3_1-8B", "Mixtral-8x7B-v0.1", "gemma-7b"),
+    ("Yi-6B", "Mistral-7B-Instruct-v0.2", "Llama-2-13b-hf"),
+)
+CHARACTERS_A_TOKEN, MOST_TOKENS = 4, 2048
+QUANTISED_FLIPS = 0.07
+"""The middle of the 4 to 10% that real quantised copies flip."""
+HEALTHY = ("A quantised copy", "An equal model of another family")
 
 
 class Drop(NamedTuple):
     kind: str
-    folder: Path
-    verdicts: tuple[str, ...]
+    model: Tiny
+    expected: str
 
 
-class Cost(NamedTuple):
-    gpu_s: float
-    wall_s: float
+class Week:
+    def __init__(self, folder: Path, number: int) -> None:
+        self.folder, self.rng, self.made = folder, np.random.default_rng(number), 0
+        self.pair, self.weaker = EQUALS[number // 2 % 3], WEAKER[number // 2 % 3]
+        chances = weights(*(column("correct", name) for name in self.pair))
+        self.items = self.rng.choice(len(chances), sum(STANDARD), p=chances)
+        tasks, starts = [], np.cumsum([0, *STANDARD])
+        for task, (start, end) in enumerate(pairwise(starts)):
+            rows = "".join(f"Sum number {n}?,4\n" for n in range(start, end))
+            (folder / f"{task}.csv").write_text(f"prompt,answer\n{rows}")
+            tasks.append({"name": f"task{task}", "file": f"{task}.csv", "floor": "12%"})
+        (folder / "suite.yaml").write_text(json.dumps({"tasks": tasks}))
+        engine = {"executable": fake_vllm.executable(folder, paced_vllm.__file__)}
+        slot = {"suite": "suite.yaml", "engine": engine, "vllm_args": f"--max-num-seqs {paced_vllm.PLACES}"}
+        (folder / "site.yaml").write_text(json.dumps({"slots": {"default": slot}}))
+
+    def model(self, name: str, flips: float = 0, drop: float = 0) -> Tiny:
+        """With `flips`, a copy that marks that share of the items otherwise."""
+        self.made += 1
+        right = column("correct", name)[self.items]
+        chances = np.where(right, (flips + drop) / 2 / right.mean(), (flips - drop) / 2 / (1 - right.mean()))
+        right = right ^ (self.rng.random(len(right)) < chances)
+        prompts = column("question_chars")[self.items] // CHARACTERS_A_TOKEN  # The examples before it are cached.
+        replies = (column("reply_chars", name)[self.items] // CHARACTERS_A_TOKEN).clip(1, MOST_TOKENS)
+        replay, model = self.folder / f"{self.made}.json", Tiny(self.folder / f"model-{self.made}", self.made)
+        replay.write_text(json.dumps(np.column_stack([prompts, replies, right]).tolist()))
+        model.edit("generation_config.json", replay=str(replay))
+        return model
+
+    def drops(self, *, copy_first: bool) -> list[Drop]:
+        incumbent, other = self.pair
+        dead = [self.model(incumbent) for _ in range(3)]
+        dead[0].edit("tokenizer_config.json", chat_template=CHATML.replace("in messages", "in messages[-1:]"))
+        dead[1].edit("tokenizer_config.json", chat_template=CHATML.replace("if add_generation_prompt", "if false"))
+        dead[2].save({name: value * np.nan if "down" in name else value for name, value in dead[2].tensors().items()})
+        copy = Drop(HEALTHY[0], self.model(incumbent if copy_first else other, QUANTISED_FLIPS), "pass")
+        healthy = [copy, Drop(HEALTHY[1], self.model(other), "pass")][:: 1 if copy_first else -1]
+        return [
+            *(Drop("Dead on arrival", model, "fail") for model in dead),
+            *(Drop("Badly degraded", self.model(name), "fail") for name in self.weaker),
+            Drop("3 points worse", self.model(incumbent, 0.1, 0.03), "fail"),
+            *healthy,
+            healthy[-1]._replace(kind="Unchanged repeat"),
+        ]
+
+    def triage(self, model: Tiny) -> tuple[dict, Counter]:
+        outcome = json.loads(run("triage", model, "--json", env={"DROPGATE_HOME": self.folder}).stdout)
+        spent = Counter(used=sum(task["items_used"] for task in outcome["tasks"]))
+        for path in self.folder.glob("*.ledger"):
+            ledger = json.loads(path.read_text())
+            whose = "sent" if ledger["model"] == model.folder.name else "incumbent"
+            spent.update({"dropgate": ledger["seconds"], "boots": 1, whose: ledger["sent"]})
+            path.unlink()
+        return outcome, spent
 
 
-def lm_eval(bench: Bench, task: Path, concurrency: int, *options: object) -> float:
-    settings = f"model={SERVED_NAME},base_url={bench.endpoint.url}/v1/chat/completions,num_concurrent={concurrency}"
-    arguments = ["--model", "local-chat-completions", "--model_args", f"{settings},timeout=3000", "--tasks", task]
-    began, env = time.monotonic(), {"OPENAI_API_KEY": bench.endpoint.key}
-    result = run("-m", "lm_eval", *arguments, "--apply_chat_template", *options, program=sys.executable, env=env)
-    if result.returncode:
-        raise SystemExit(result.stderr[-2000:])
-    return time.monotonic() - began
+def by_script(model: Tiny) -> float:
+    replay = json.loads((model.folder / "generation_config.json").read_text())["replay"]
+    return paced_vllm.seconds_for(json.loads(Path(replay).read_text()))
 
 
-def by_hand(drop: Drop, like: Launch, task: Path, concurrency: int) -> Cost:
-    checkpoint = read_folder(drop.folder)
-    launch = replace(like, checkpoint=checkpoint, candidate=like.candidate.of_files(scan(checkpoint).value, ()))
-    began = time.monotonic()
-    with Bench(task.parent, leases=False) as bench:  # So vLLM starts by its own command.
-        if refusal := bench.boot(launch):
-            raise SystemExit(refusal.message)
-        lm_eval(bench, task, concurrency)
-    return Cost(seconds := time.monotonic() - began, seconds)
-
-
-def with_dropgate(drop: Drop) -> tuple[Cost, str]:
-    began = time.monotonic()
-    outcome = json.loads(run("triage", drop.folder, "--json").stdout)
-    cost = Cost(outcome["card_held_s"], time.monotonic() - began)
-    if outcome["verdict"] not in drop.verdicts:
-        print(f"UNEXPECTED: {drop.folder.name} got {outcome['verdict']}: {outcome['reason']}", flush=True)
-    stages = ", ".join(f"{each['name']} {each['seconds']:.0f}" for each in outcome["stages"] if each["seconds"] >= 1)
-    return cost, f"{outcome['verdict']} after {sum(task['items_used'] for task in outcome['tasks'])} items; {stages}"
-
-
-def the_week(scratch: Path) -> list[Drop]:
-    def noisy(strength: float) -> Path:
-        return add_noise(copy_of(SMALL, scratch / f"noise-{strength}"), strength)
-
-    def edited(name: str, file: str, old: str, new: str) -> Path:
-        path = copy_of(SMALL, scratch / name) / file
-        path.write_text(path.read_text().replace(old, new))
-        return path.parent
-
-    dead = [
-        edited("forgetful", "tokenizer_config.json", "in messages %}", "in messages[-1:] %}"),
-        edited("no-cue", "tokenizer_config.json", "if add_generation_prompt", "if false"),
-        add_noise(copy_of(SMALL, scratch / "nan"), np.nan, only="layers.7.mlp.down_proj"),
-    ]
-    healthy = [Drop("Healthy", noisy(strength), ("pass",)) for strength in (0.005, 0.01)]
-    return [
-        *(Drop("Dead on arrival", folder, ("fail",)) for folder in dead),
-        *(Drop("Badly degraded", noisy(strength), ("fail",)) for strength in (0.3, 0.4, 0.6)),
-        Drop("Slightly worse", noisy(0.15), ("fail", "inconclusive")),
-        *healthy,
-        healthy[-1]._replace(kind="Unchanged repeat"),
-    ]
-
-
-def prepare(scratch: Path, items: int) -> Path:
-    (scratch / "tasks").mkdir()
-    task = scratch / "tasks" / "many.yaml"
-    task.write_text(
-        f"task: many\ninclude: {ROOT}/evals/tasks/smoke_retrieval.yaml\ndataset_kwargs: {{items: {items}, seed: 1}}"
-    )
-    (scratch / "suite.yaml").write_text("include: [tasks]\ntasks: [{name: many, floor: 25%}]")
-    (scratch / "site.yaml").write_text("slots: {default: {suite: suite.yaml}}")
-    os.environ["DROPGATE_HOME"] = str(scratch)
-    return task
-
-
-def main() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        task, drops = prepare(Path(folder), int(sys.argv[1]) if sys.argv[1:] else 1000), the_week(Path(folder))
-        with_dropgate(Drop("Incumbent", copy_of(SMALL, Path(folder, "incumbent")), ("pass",)))
-        with Bench(task.parent) as bench:
-            bench.boot(like := staged(SMALL)[3])
-            tuning = {n: round(lm_eval(bench, task, n, "--limit", TUNING_ITEMS)) for n in CONCURRENCIES}
-        print(f"lm_eval on {TUNING_ITEMS} items, seconds by concurrency: {tuning}", flush=True)
-        best, scripted, costs = min(tuning, key=tuning.__getitem__), {}, []
-        for drop in drops:
-            ours, told = with_dropgate(drop)  # First, so that it finds nothing of the files remembered.
-            theirs = scripted[drop.folder] = scripted.get(drop.folder) or by_hand(drop, like, task, best)
-            times = f"by hand {theirs.wall_s:.0f} s, dropgate {ours.wall_s:.1f} s (GPU {ours.gpu_s:.0f} s)"
-            print(f"{drop.folder.name}: {times}, {told}", flush=True)
-            costs += [(kind, *theirs, *ours) for kind in (drop.kind, "The week")]
-    print("| Drops | By hand | dropgate: GPU | Times less | dropgate: wall | Times faster |")
-    for kind in (*dict.fromkeys(drop.kind for drop in drops), "The week"):
-        _, hand_s, gpu_s, wall_s = np.sum([each[1:] for each in costs if each[0] == kind], axis=0)
-        less = f"{hand_s / gpu_s:.2f}" if gpu_s else ""
-        print(f"| {kind} | {hand_s:.0f} s | {gpu_s:.0f} s | {less} | {wall_s:.0f} s | {hand_s / wall_s:.2f} |")
+def main(weeks: int) -> None:
+    totals: dict[str, Counter] = defaultdict(Counter)
+    for number in range(weeks):
+        with tempfile.TemporaryDirectory() as folder:
+            week, copy_first = Week(Path(folder), number), bool(number % 2)
+            week.triage(week.model(week.pair[0]))
+            for drop in week.drops(copy_first=copy_first):
+                outcome, spent = week.triage(drop.model)
+                spent.update(script=by_script(drop.model), drops=1, expected=outcome["verdict"] == drop.expected)
+                print(number, drop.kind, outcome["verdict"], {name: round(n) for name, n in spent.items()}, flush=True)
+                order = f"Both healthy drops, the {'copy' if copy_first else 'other family'} first"
+                for row in (drop.kind, *["Both healthy drops", order] * (drop.kind in HEALTHY), "The week"):
+                    totals[row].update(spent)
+    print("| Drops | Right | Script | dropgate | Times less | Boots | Items used | Sent | Sent to the incumbent |")
+    for row, spent in totals.items():
+        script, ours, *counts = (
+            spent[name] / spent["drops"] for name in ("script", "dropgate", "boots", "used", "sent", "incumbent")
+        )
+        cells = [f"{spent['expected']} of {spent['drops']}", f"{script / 60:.0f} min", f"{ours / 60:.1f} min"]
+        cells += [f"{script / ours:.1f}" if ours else "", f"{counts[0]:.1f}", *(f"{n:,.0f}" for n in counts[1:])]
+        print(f"| {row} | {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":
-    main()
+    main(int(sys.argv[1]) if sys.argv[1:] else 6)

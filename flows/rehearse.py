@@ -6,12 +6,20 @@ from dropgate.orchestration.dispatch import movable
 from dropgate.outcome.run import Outcome
 from dropgate.pipeline.bench_run import running
 from dropgate.pipeline.rehearsal import soaking
-from dropgate.pipeline.rehearsal.stages import before, drift, fetch, forget_rehearsal, plan_rehearsal, restack
+from dropgate.pipeline.rehearsal.stages import (
+    before,
+    drift,
+    evaluate_in_turns,
+    fetch,
+    forget_rehearsal,
+    plan_rehearsal,
+    restack,
+)
 from dropgate.pipeline.stages.baseline import Baseline, Lineup
 from dropgate.pipeline.stages.fitting import dry_boot, fit
 from dropgate.pipeline.stages.preparation import prepare
 from dropgate.pipeline.stages.routing import route
-from dropgate.pipeline.stages.trial import boot, evaluate, probe, record
+from dropgate.pipeline.stages.trial import boot, probe, record
 
 
 @flow(name="rehearse", flow_run_name="rehearse {slot}", persist_result=False)
@@ -22,9 +30,10 @@ def rehearse(
     vllm_args: list[str] | None = None,
     soak: str | None = None,
     here: bool = False,
+    whole: bool = False,
 ) -> Outcome:
-    """`soak` is a duration such as 48h. A pass waits for `promote`."""
-    rehearsal = plan_rehearsal(slot, vllm_version, vllm_args, soak, here).exactly()
+    """`soak` is a duration such as 48h. `whole` turns early stopping off. A pass waits for `promote`."""
+    rehearsal = plan_rehearsal(slot, vllm_version, vllm_args, soak, here, whole).exactly()
     job = rehearsal.job
     with running(job) as (run, context):
         inspection = run.stage(fetch, rehearsal, context.registry)
@@ -39,7 +48,7 @@ def rehearse(
         trial = run.stage(boot, Lineup(context, inspection, launch, workload), old.baseline, Baseline())
         run.stage(drift, trial, old)
         run.stage(probe, trial)
-        run.stage(evaluate, trial)
+        trial = evaluate_in_turns(run, rehearsal, trial)
         if rehearsal.soak_s:
             run.stage(soaking.soak, trial, old, rehearsal.soak_s, run.report)
         run.stage(record, trial)

@@ -68,11 +68,13 @@ def triage(
     approved: Approval | None = None,
     screen_only: bool = False,
     budget_hours: float | None = None,
+    whole: bool = False,
     head_start: SkipJsonSchema[Any] = None,
 ) -> Outcome:
     """A failing model is a completed run; only a fault on our side fails the flow. With `wait`, a pass waits for
-    approval. `here` keeps the run on the host that took it. `tags` go on the MLflow run. A sweep's search gives
-    `screen_only`, to stop once a conversion's drift is known, and `budget_hours`, the most time on the GPUs."""
+    approval. `whole` turns early stopping off. `here` keeps the run on the host that took it. `tags` go on the MLflow
+    run. A sweep's search gives `screen_only`, to stop once a conversion's drift is known, and `budget_hours`, the most
+    time on the GPUs."""
     given = {name: value for name, value in locals().items() if name in TriageRequest.model_fields}
     # The command line has planned the job already, and begun it.
     start = head_start if isinstance(head_start, HeadStart) else HeadStart(plan_job(TriageRequest(**given)))

@@ -6,6 +6,7 @@ from scipy import stats
 
 from dropgate.gate.explain import blind_spots, explain, slid_below_best
 from dropgate.gate.paired import Z, interval, p_value_of_drop
+from dropgate.gate.record import Recorded
 from dropgate.gate.task import Rule, Score, TaskResult, judge_task
 from tests.support.command import codes
 from tests.support.simulation import RIGHT, WRONG, pairs, play
@@ -93,12 +94,9 @@ def test_sides_that_differ_in_unparsed_replies_are_inconclusive_unless_no_readin
 def test_a_verdict_says_what_drop_it_could_have_seen_and_a_blind_suite_is_warned_of():
     large, small, tiny = judge(900, 105, 105, 209), judge(100, 12, 12, 26, margin=6), judge(10, 0, 0, 0)
     assert [round(each.detectable_drop) for each in (large, small)] == [4, 12] and tiny.detectable_drop > 50
-    assert not list(blind_spots([large, small], "default", None))
-    assert (
-        "t could miss a drop of 11.7 points (it should detect 5)"
-        in next(blind_spots([large, small], "default", 5)).message
-    )
-    assert codes(blind_spots([Rule(name="t", items=150, margin=2)], "default", None), "warn") == {"cannot-see-drop"}
+    assert not list(blind_spots([large, small], "default"))
+    (finding,) = blind_spots([Rule(name="t", items=150, margin=2)], "default")
+    assert "t could miss a drop of 11.3 points (it should detect 4)" in finding.message
 
 
 def test_an_empty_slot_has_only_the_floors():
@@ -123,10 +121,16 @@ def test_the_better_policy_wants_a_significant_gain():
 
 def test_a_chain_of_promotions_that_slid_past_the_margin_is_warned_of():
     result = judge(980, 15, 0, 5)
-    assert not list(slid_below_best([result], {1: {result.identity: 0.995}, 2: {"another/task": 1.0}}))
+    assert not list(
+        slid_below_best([result], {1: {result.identity: Recorded(0.995)}, 2: {"another/task": Recorded(1)}})
+    )
     result = judge(960, 15, 0, 25)
-    (finding,) = slid_below_best([result], {1: {result.identity: 0.99}, 2: {result.identity: 0.975}})
+    (finding,) = slid_below_best(
+        [result], {1: {result.identity: Recorded(0.99)}, 2: {result.identity: Recorded(0.975)}}
+    )
     assert "3.0 points worse than the slot's best, version 1" in finding.message
+    assert not list(slid_below_best([result], {1: {result.identity: Recorded(0.99, items=100)}}))
+    assert list(slid_below_best([judge(880, 15, 0, 105)], {1: {result.identity: Recorded(0.99, items=100)}}))
 
 
 def test_replies_cut_while_reasoning_outrank_a_fail():

@@ -2,4 +2,4 @@
 # The floor is not measured.
 format: 1
 tasks:
-  - {name: code_humaneval, floor: 10%, margin_points: 6}
+  - {name: code_humaneval, floor: 10%}

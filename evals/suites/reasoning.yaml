@@ -5,9 +5,8 @@ tasks:
   - name: aime24
     match: number
     repeats: 8
-    margin_points: 12
     config: &answer_budget
       # The thinking has a budget of its own: the slot's sampling.thinking_tokens.
       generation_kwargs: {until: ["Question:"], do_sample: false, max_gen_toks: 2048}
-  - {name: aime25, match: number, repeats: 8, margin_points: 12, config: *answer_budget}
-  - {name: mmlu_pro, match: choice, items: 2000, floor: 12%, margin_points: 2}
+  - {name: aime25, match: number, repeats: 8, config: *answer_budget}
+  - {name: mmlu_pro, match: choice, items: 2000, floor: 12%}

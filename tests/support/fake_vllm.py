@@ -31,12 +31,12 @@ VERSION = "0.32.0"
 REPLY = "It is 4."
 
 
-def executable(folder):
+def executable(folder, script=__file__):
     path = Path(folder, "fake/bin/vllm")
     if not path.exists():
         path.parent.mkdir(parents=True)
         version = f'[ "$1" = --version ] && exec echo {VERSION}'
-        path.write_text(f'#!/bin/sh\n{version}\nexec "{sys.executable}" -P "{__file__}" "$@"\n')
+        path.write_text(f'#!/bin/sh\n{version}\nexec "{sys.executable}" -P "{script}" "$@"\n')
         path.chmod(0o755)
     return str(path)
 

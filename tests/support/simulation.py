@@ -1,12 +1,19 @@
 """Suites whose whole result is fixed, read in seeded random orders."""
 
+from functools import lru_cache
+
+import numpy as np
+
 from dropgate.findings import verdict_of
-from dropgate.gate.expectation import Earlier
 from dropgate.gate.explain import explain_gate
+from dropgate.gate.standard import Standard
 from dropgate.gate.suite import Gate
-from dropgate.gate.task import Rule, Score
+from dropgate.gate.task import Rule, Score, sized_margin_points
 
 RIGHT, WRONG = Score(1.0), Score(0.0)
+STANDARD = (1319, 541, 12032, 80)
+"""The sizes of that suite's tasks: GSM8K, IFEval, MMLU-Pro and long_retrieval."""
+NO_MARGIN = {"margin_given": False}
 
 
 def pairs(items, lost, gained, right=None):
@@ -17,34 +24,48 @@ def pairs(items, lost, gained, right=None):
     return candidate, [RIGHT] * lost + [WRONG] * gained + [RIGHT] * both + [WRONG] * neither
 
 
-def drawn(rng, items, flips, drop_points=0):
-    """Of two models that truly differ by that much, and disagree on that share of the items."""
+def table(flips, drop_points=0, baseline=0.7):
+    """The chances that an item is lost, won, right for both and wrong for both."""
     drop = drop_points / 100
-    return pairs(items, *rng.multinomial(items, [(flips + drop) / 2, (flips - drop) / 2, 1 - flips])[:2])
+    lost, won = max((flips + drop) / 2, drop, 0), max((flips - drop) / 2, -drop, 0)
+    return np.array([lost, won, baseline - lost, 1 - baseline - won]).clip(0)
 
 
-def with_earlier_runs(rng, items=1319, lost=171, gained=40, runs=5):
-    """A task of exactly those flips, and what other models scored on it. Each item has its own chance of being
-    answered rightly, the same for all of them, and the candidate's odds are lower on every item by one factor."""
-    ease = rng.beta(0.59, 0.186, items)  # Two such models score 76%, and disagree on 16% of the items.
-    theirs, *others = (rng.random(items) < ease for _ in range(1 + runs))
-    ours, weaker = theirs.copy(), ease / (ease + (1 - ease) * lost / gained)
-    for count, chance in ((lost, theirs * (1 - weaker)), (gained, ~theirs * weaker)):
-        ours[rng.choice(items, count, replace=False, p=chance / chance.sum())] ^= True
-    task = tuple([Score(float(right)) for right in side] for side in (ours, theirs))
-    return task, {("0", False): Earlier.of([list(map(float, run)) for run in others])}
+def from_table(rng, items, chances):
+    lost, won, both, _ = rng.multinomial(items, chances / chances.sum())
+    return pairs(items, lost, won, both + won)
 
 
-def play(tasks, seed=0, stop_on="nothing", rule=None, **options):
-    """The verdict, and the number of items that it took. `tasks` is a list of what `pairs` gives, and `rule`
-    the terms of all, or a list of each one's."""
+def drawn(rng, items, flips, drop_points=0, baseline=0.7):
+    """Of two models that truly differ by that much, and disagree on that share of the items."""
+    return from_table(rng, items, table(flips, drop_points, baseline))
+
+
+def gate_after(
+    tasks, seed=0, stop_on="nothing", rule=None, knows=True, strictness="default", drop_points=None, **options
+):
+    """`tasks` is a list of what `pairs` gives, and `rule` the terms of all, or a list of each one's. With `knows`, the
+    baseline had answered everything beforehand."""
     each = rule if isinstance(rule, list) else [rule or {}] * len(tasks)
-    rules = [Rule(name=str(n), items=len(ours), **{"margin": 2} | each[n]) for n, (ours, _) in enumerate(tasks)]
-    gate = Gate(
-        rules, {str(n): theirs for n, (_, theirs) in enumerate(tasks) if theirs}, seed=seed, stop_on=stop_on, **options
-    )
+    rules = [_rule(str(n), len(ours), **each[n]) for n, (ours, _) in enumerate(tasks)]
+    baseline = {str(n): theirs for n, (_, theirs) in enumerate(tasks) if theirs}
+    known = {"incumbent": {name: [score.value for score in theirs] for name, theirs in baseline.items() if knows}}
+    standard = Standard(strictness, drop_points, options.pop("same_weights", False))
+    gate = Gate(rules, baseline, seed=seed, stop_on=stop_on, known=known, standard=standard, **options)
     for name, index in gate.order:
         if gate.settled:
             break
         gate.add(name, index, tasks[int(name)][0][index])
-    return verdict_of(explain_gate(gate)), len(gate.counted)
+    return gate
+
+
+def play(*arguments, **options):
+    """The verdict, and the number of items that it took."""
+    gate = gate_after(*arguments, **options)
+    return verdict_of(explain_gate(gate)), gate.items_counted
+
+
+@lru_cache
+def _rule(name, items, **terms):
+    margin = 2 if terms.get("margin_given", True) else sized_margin_points(items)
+    return Rule(name=name, items=items, **{"margin": margin} | terms)

@@ -12,7 +12,7 @@ from dropgate.cli.records import write_page
 from dropgate.cli.terminal import command, plain
 from dropgate.cli.views import findings_view, tasks_view, verdict_line
 from dropgate.errors import InputError
-from dropgate.findings import Verdict, some, worst_first
+from dropgate.findings import some
 
 if TYPE_CHECKING:
     from dropgate.evaluation.logs.samples import Side
@@ -30,7 +30,11 @@ def compare(
     baseline: Annotated[str, typer.Argument(help=SIDE)],
     candidate: Annotated[str, typer.Argument(help=SIDE)],
     margin: Annotated[
-        str | None, typer.Option(help="In points; percent for likelihood. Sized to each task if left out.")
+        str | None, typer.Option(help="A margin for every task, in points (percent for likelihood).")
+    ] = None,
+    drop_points: Annotated[
+        str | None,
+        typer.Option(help="The drop over all tasks that a pass must rule out. Default: 1.5, or none with --margin."),
     ] = None,
     metric: Annotated[str | None, typer.Option(help="The lm-eval metric. Default: the first.")] = None,
     filter_name: Annotated[
@@ -51,8 +55,7 @@ def compare(
     with command(as_json=as_json, verbose=verbose) as terminal:
         from dropgate.compare.comparison import compare as compare_sides
 
-        if margin is not None and not (re.fullmatch(r"\d*\.?\d+%?", margin) and 0 < float(margin.rstrip("%")) <= 100):
-            raise InputError(f"--margin {margin} is not a number of points above 0, such as 2.")
+        margin_points, tolerance = _points("--margin", margin), _points("--drop-points", drop_points)
         if Path(baseline).exists() != Path(candidate).exists() and any(map(_is_run, (baseline, candidate))):
             raise InputError("One side is a run and the other a file.", "Compare two runs, or two sets of samples.")
         if report and any(Path(side).exists() for side in (baseline, candidate)):
@@ -61,26 +64,31 @@ def compare(
         sides = _side(baseline, metric, filter_name), _side(candidate, metric, filter_name)
         result = compare_sides(
             *sides,
-            margin=float(margin.rstrip("%")) if margin else None,
+            margin=margin_points,
+            drop_points=tolerance,
             strictness=policy.value,
             stop_early=stop_early,
             seed=seed,
         )
-        shown = list(tasks_view(result.tasks))
+        shown = list(tasks_view(result.tasks, result.overall))
         for task in result.tasks:
             flips, scored = result.flips[task.name], " ".join(filter(None, (task.metric, task.filter)))
             lost, gained = (some(items, 8) or "none" for items in (flips.lost, flips.gained))
             shown.append(plain(f"\n{task.name} ({scored})\n  lost: {lost}\n  won:  {gained}"))
-        passed = result.verdict is Verdict.PASS
-        reason = "Every task is within its margin." if passed else worst_first(result.findings)[0].message
-        shown += [*findings_view(result.findings), verdict_line(result.verdict, reason)]
-        data = result.model_dump(mode="json")
+        shown += [*findings_view(result.findings), verdict_line(result.verdict, result.reason)]
+        data = result.model_dump(mode="json") | {"reason": result.reason}
         if report:
             from dropgate.compare.report import comparison_page
 
             data["report"] = str(write_page(report, comparison_page(baseline, candidate, *sides, result)).absolute())
             shown.append(plain(f"The report is {report}"))
         terminal.answer(data, *shown, code=result.verdict.exit_code)
+
+
+def _points(option: str, text: str | None) -> float | None:
+    if text is not None and not (re.fullmatch(r"\d*\.?\d+%?", text) and 0 < float(text.rstrip("%")) <= 100):
+        raise InputError(f"{option} {text} is not a number of points above 0 and up to 100, such as 2.")
+    return float(text.rstrip("%")) if text else None
 
 
 def _is_run(name: str) -> bool:

@@ -10,10 +10,10 @@ import typer
 from dropgate import paths
 from dropgate.cli.options import AsJson, Verbose
 from dropgate.cli.terminal import command, plain
-from dropgate.cli.views import table
+from dropgate.cli.views import findings_view, table
 from dropgate.config.units import seconds_of
 from dropgate.errors import InfrastructureError, InputError
-from dropgate.findings import Verdict
+from dropgate.findings import Finding, Verdict
 
 
 def init(
@@ -30,8 +30,10 @@ def init(
         from dropgate.config.site import load_site, site_path
         from dropgate.fleet.systemd import write_units
         from dropgate.hardware.survey import first_site
+        from dropgate.pipeline.outlook import slot_outlook
 
         path, text, steps = site_path(), first_site(slot), []
+        findings: list[Finding] = []
         if path.exists() and force:
             path.rename(copy := path.with_name(f"{path.name}.{time.time_ns()}.old"))
             terminal.say(f"The old file is now {copy}.")
@@ -39,12 +41,15 @@ def init(
             path.parent.mkdir(parents=True, exist_ok=True)
             paths.write_atomically(path, text)
             steps.append(f"Wrote {path}. Edit it, then run `dropgate doctor` and `dropgate adopt MODEL --slot {slot}`.")
+            ((name, written),) = load_site().slots.items()
+            findings += slot_outlook(name, written)
         elif not systemd:
             raise InputError(f"{path} exists already.", "Edit it, or pass --force.")
         if units := write_units(load_site()) if systemd else []:
             steps.append(f"Wrote units. Put tokens in {units[0].with_name('secrets.env')}, and enable this host's:")
             steps += [f"  sudo systemctl enable --now {shlex.quote(str(unit))}" for unit in units]
-        terminal.answer({"path": str(path), "units": list(map(str, units))}, *map(plain, steps))
+        data = {"path": str(path), "units": list(map(str, units)), "findings": [f.model_dump() for f in findings]}
+        terminal.answer(data, *map(plain, steps), *findings_view(findings))
 
 
 def deploy(as_json: AsJson = False, verbose: Verbose = False) -> None:

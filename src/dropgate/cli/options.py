@@ -14,3 +14,4 @@ Slot = Annotated[str, typer.Argument(help="A slot's name. With no site file, it 
 RunId = Annotated[str, typer.Argument(help="A run's id, a unique prefix of it, or latest.")]
 Here = Annotated[bool, typer.Option("--here", help="In a fleet, run it on this machine and not on a worker.")]
 Detach = Annotated[bool, typer.Option("--detach", help="In a fleet, queue it and do not wait.")]
+Whole = Annotated[bool, typer.Option("--whole", help="Answer every item, even once the verdict is known.")]

@@ -56,7 +56,7 @@ def sweep(
                 r.label,
                 "" if r.size_gib is None else f"{r.size_gib:.3g}",
                 "" if r.kl is None else f"{r.kl:.3f}",
-                "" if r.recovery_percent is None else f"{r.recovery_percent:.0f}%",
+                "" if r.recovery_percent is None else f"{r.recovery_percent:.0f}%" + " (partial)" * r.partial,
                 "" if r.top1_agreement is None else f"{r.top1_agreement:.0%}",
                 ("Done earlier. " if r.skipped else "") + r.reason,
             )

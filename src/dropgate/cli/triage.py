@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
-from dropgate.cli.options import AsJson, Base, Detach, Here, Model, SlotName, Verbose, VllmArgs
+from dropgate.cli.options import AsJson, Base, Detach, Here, Model, SlotName, Verbose, VllmArgs, Whole
 from dropgate.cli.terminal import Terminal, command, plain
 from dropgate.cli.views import cost_view, outcome_view
 from dropgate.findings import verdict_of
@@ -41,6 +41,7 @@ def triage(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Estimate the items, download and GPU time, and boot nothing.")
     ] = False,
+    whole: Whole = False,
 ) -> None:
     """Check a checkpoint, evaluate it on vLLM, log the verdict, and promote it if it passes."""
     with command(as_json=as_json, verbose=verbose) as terminal:
@@ -56,6 +57,7 @@ def triage(
             vllm_args=vllm_arg,
             base=base,
             here=here,
+            whole=whole,
         )
         _dry_run(terminal, request) if dry_run else _triage(terminal, request, detach)
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from dropgate.cli.options import AsJson, Detach, Here, Slot, Verbose, VllmArgs
+from dropgate.cli.options import AsJson, Detach, Here, Slot, Verbose, VllmArgs, Whole
 from dropgate.cli.terminal import command, plain
 from dropgate.cli.triage import run_to_verdict
 from dropgate.cli.views import link_view, table
@@ -23,13 +23,14 @@ def rehearse(
     detach: Detach = False,
     as_json: AsJson = False,
     verbose: Verbose = False,
+    whole: Whole = False,
 ) -> None:
     """Test the slot's production model on a new vLLM version, driver or flags."""
     with command(as_json=as_json, verbose=verbose) as terminal:
         seconds_of("--soak", soak)
         from dropgate.pipeline.rehearsal.stages import plan_rehearsal
 
-        job = plan_rehearsal(slot, vllm_version, vllm_arg, soak, here).job
+        job = plan_rehearsal(slot, vllm_version, vllm_arg, soak, here, whole).job
         run_to_verdict(terminal, "rehearse", job, detach=detach)
 
 

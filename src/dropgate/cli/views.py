@@ -13,6 +13,7 @@ from dropgate.findings import Finding, worst_first
 from dropgate.runtime.progress import duration
 
 if TYPE_CHECKING:
+    from dropgate.gate.overall import Overall
     from dropgate.gate.task import TaskResult
     from dropgate.outcome.run import Outcome
     from dropgate.pipeline.dry_run import Cost
@@ -48,19 +49,20 @@ def findings_view(findings: Iterable[Finding]) -> Iterator[RenderableType]:
             yield plain(f"  fix: {finding.fix}")
 
 
-def tasks_view(tasks: Sequence["TaskResult"]) -> Iterator[RenderableType]:
-    from dropgate.gate.explain import show_difference, show_score, show_unparsed
+def tasks_view(tasks: Sequence["TaskResult"], overall: "Overall | None" = None) -> Iterator[RenderableType]:
+    from dropgate.gate import wording
+    from dropgate.gate.wording import show_difference, show_score, show_unparsed
 
     def cells(task: "TaskResult") -> dict[str, object]:
         compared = task.baseline_score is not None
         return {
             "task": task.name + ("" if task.blocking else " (advisory)"),
-            "score": show_score(task, task.score),
+            "score": wording.show_own_score(task),
             "floor": "" if task.floor is None else show_score(task, task.floor),
             "baseline": "" if task.baseline_score is None else show_score(task, task.baseline_score),
             "difference (interval)": show_difference(task),
-            "margin": f"{task.margin:g}" if compared else "",
-            "detects": "" if task.detectable_drop is None else f"{task.detectable_drop:.1f}",
+            "margin": f"{task.margin:g}" if compared and task.margin_given else "",
+            "limit": wording.show_limit(task.limit),
             "unparsed": show_unparsed(task),
             "recovery": "" if task.recovery_percent is None else f"{task.recovery_percent:.0f}%",
             "lost/won": f"{task.lost}/{task.gained}" if compared else "",
@@ -73,6 +75,7 @@ def tasks_view(tasks: Sequence["TaskResult"]) -> Iterator[RenderableType]:
         used = [heading for heading in rows[0] if any(row[heading] for row in rows)]
         yield ""
         yield table(used, ([row[heading] for heading in used] for row in rows))
+        yield from map(plain, filter(None, (wording.show_overall(overall), wording.partial_notice(tasks))))
     for task in (task for task in tasks if task.slices):
         compared = task.baseline_score is not None
         scores = [(each, (each.score, each.baseline_score)) for each in task.slices]
@@ -88,7 +91,7 @@ def tasks_view(tasks: Sequence["TaskResult"]) -> Iterator[RenderableType]:
 
 def outcome_view(outcome: "Outcome") -> list[RenderableType]:
     shown = [
-        *tasks_view(outcome.tasks),
+        *tasks_view(outcome.tasks, outcome.overall),
         *_conversion_view(outcome),
         *_rehearsal_view(outcome),
         *(plain(f"\n{line}") for line in outcome.settings_lines),
@@ -109,10 +112,13 @@ def cost_view(cost: "Cost") -> Iterator[RenderableType]:
         yield table(("task", "items", "requests", "prompt tokens", "detectable drop"), rows)
         first = f", and up to {cost.baseline_items:,} for the incumbent" if cost.baseline_items else ""
         yield plain(f"\nItems     {cost.items:,} of {cost.suite}{first}\nDownload  {cost.download_gib:.2f} GiB")
+        if cost.tolerance and cost.flips is not None:
+            can_prove = f"the suite can prove {cost.provable_tolerance:g} when {cost.flips:.0%} of the items flip"
+            yield plain(f"Tolerance {cost.tolerance:g} points; {can_prove}")
         if cost.hours is None:
             yield plain(f"Time      unknown until one triage has run on {cost.gpu}")
         else:
-            yield plain(f"Time      about {duration(3600 * cost.hours)} of {cost.gpu}, by run {cost.paced_by}")
+            yield plain(f"Time      about {duration(3600 * cost.hours)} of {cost.gpu} at most, by run {cost.paced_by}")
     else:
         yield plain("There is no estimate, because a check would end the triage first:")
     yield from findings_view(cost.findings)
@@ -145,7 +151,7 @@ def _rehearsal_view(outcome: "Outcome") -> Iterator[RenderableType]:
 def _conversion_view(outcome: "Outcome") -> Iterator[RenderableType]:
     if outcome.against_source:
         yield plain("\nAgainst its source:")
-        yield from list(tasks_view(outcome.against_source))[1:]
+        yield from list(tasks_view(outcome.against_source, outcome.overall_against_source))[1:]
     if savings := outcome.savings:
         room = (
             f"; {savings.kv_room_gained_gib:.1f} GiB more a GPU for KV cache"

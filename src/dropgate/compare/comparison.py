@@ -1,6 +1,6 @@
 """The gate on two sets of item scores that already exist."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -9,16 +9,22 @@ from dropgate.errors import InputError
 from dropgate.evaluation.items import FILE_NAME, read_items
 from dropgate.evaluation.logs.samples import Side
 from dropgate.evaluation.scorers.matches import MATCHES
-from dropgate.findings import Finding, Verdict, hold, note, some, verdict_of, warn
+from dropgate.findings import Finding, Verdict, hold, note, some, verdict_of, warn, worst_first
 from dropgate.gate.explain import blind_spots, explain_gate
+from dropgate.gate.overall import Overall
 from dropgate.gate.pooled import Pooled
 from dropgate.gate.slices import SlicedItem, with_slices
+from dropgate.gate.standard import Standard
 from dropgate.gate.suite import Gate
 from dropgate.gate.task import DEFAULT_MARGIN_PERCENT, Rule, Strictness, TaskResult, sized_margin_points
+from dropgate.gate.wording import guarantee
 from dropgate.runtime.values import Frozen
 
 if TYPE_CHECKING:
     from dropgate.registry.store import Registry
+
+
+RUN_WHOLE = "If they are too few, triage both with --whole."
 
 
 class Flips(Frozen):
@@ -35,7 +41,14 @@ class Comparison(Frozen):
     tasks: tuple[TaskResult, ...]
     flips: dict[str, Flips]
     findings: tuple[Finding, ...]
+    overall: Overall | None = None
     pooled: Pooled | None = None
+
+    @property
+    def reason(self) -> str:
+        if self.verdict is Verdict.PASS:
+            return f"With 95% confidence, {guarantee(self.tasks, self.overall, 'the baseline')}."
+        return worst_first(self.findings)[0].message
 
 
 def read_run(registry: "Registry", run_id: str) -> dict[str, Side]:
@@ -45,8 +58,8 @@ def read_run(registry: "Registry", run_id: str) -> dict[str, Side]:
             "",
             task.higher_is_better,
             task.relative,
-            task.margin,
-            task.items_used < task.items,
+            task.margin if task.margin_given else None,
+            task.items if task.is_partial else None,
             grader=task.grader or task.filter,
         )
         for task in registry.runs.outcome(run_id).tasks
@@ -68,6 +81,7 @@ def compare(
     candidate: Mapping[str, Side],
     *,
     margin: float | None = None,
+    drop_points: float | None = None,
     strictness: Strictness = "default",
     stop_early: bool = False,
     seed: int = 0,
@@ -77,7 +91,9 @@ def compare(
     met = [
         name for name in candidate if name in baseline and baseline[name].scores.keys() & candidate[name].scores.keys()
     ]
-    if met and any(side.partial for side in (*baseline.values(), *candidate.values())):  # It never reached the others.
+    unreached: Collection[str] = ()
+    if met and any(side.items for side in (*baseline.values(), *candidate.values())):
+        unreached = (baseline.keys() | candidate.keys()) - set(met)
         baseline, candidate = ({name: sides[name] for name in met} for sides in (baseline, candidate))
     if odd := sorted(baseline.keys() ^ candidate.keys()):
         raise InputError(f"Only one side has the task {some(odd)}.", "Compare the same suite, or two single files.")
@@ -104,24 +120,29 @@ def compare(
     }
     theirs = {name: [baseline[name].scores[item] for item in items[name]] for name in items}
     may_cut = any(score.cut_thinking for side in candidate.values() for score in side.scores.values())
+    partial = [rule.name for rule in rules if len(items[rule.name]) < rule.items]
     gate = Gate(
         [rule.model_copy(update={"blocking": rule.name not in doubted}) for rule in rules],
         theirs,
-        strictness=strictness,
+        standard=Standard(strictness, drop_points),
         seed=seed,
-        stop_on="either" if stop_early and not doubted else "nothing",
+        stop_on="either" if (stop_early or partial) and not doubted else "nothing",
         may_cut=may_cut,
+        known={} if partial else {"incumbent": {name: [score.value for score in theirs[name]] for name in items}},
+        only=[(name, index) for name in items for index in range(len(items[name]))] if partial else None,
     )
     for name, index in gate.order:
         gate.add(name, index, candidate[name].scores[items[name][index]])
     undecided = {"verdict": Verdict.INCONCLUSIVE, "cause": "uncertain", "blocking": True}
     results = [result.model_copy(update=undecided if result.name in doubted else {}) for result in gate.results()]
-    whole = [result for result in results if result.items_used == result.items]
-    findings = [*doubted.values(), *explain_gate(gate), *blind_spots(whole, strictness, None), *notes]
-    if partial := [name for name in items if baseline[name].partial or candidate[name].partial]:
-        findings.append(
-            hold("partial-run", f"A run stopped early, so {some(partial)} has only the items that both answered.")
+    whole = [result for result in results if not result.is_partial]
+    findings = [*doubted.values(), *explain_gate(gate, "--drop-points"), *blind_spots(whole, strictness), *notes]
+    if partial or unreached:
+        message = (
+            f"A run stopped early, so {some([*partial, *sorted(unreached)])} has only the items that both answered."
         )
+        is_enough = gate.passed_early and not unreached
+        findings.append(note("partial-run", message) if is_enough else hold("partial-run", message, RUN_WHOLE))
     changes: dict[str, list[tuple[str, float]]] = {name: [] for name in items}
     sliced: dict[str, list[SlicedItem]] = {name: [] for name in items}
     for name, index in sorted(gate.counted):
@@ -137,9 +158,10 @@ def compare(
         verdict=verdict_of(findings),
         difference_points=sum((r.difference_points or 0) * r.items_used for r in in_points)
         / sum(r.items_used for r in in_points),
-        items=len(gate.order),
+        items=sum(rule.items for rule in rules),
         items_used=len(gate.counted),
         tasks=tuple(with_slices(result, sliced[result.name]) for result in results),
+        overall=gate.overall(),
         pooled=gate.pooled(),
         flips={
             name: Flips(
@@ -168,7 +190,7 @@ def _paired_items(name: str, baseline: Side, candidate: Side) -> list[str]:
         raise InputError(f"{name}: the sides are scored differently ({sides}).", "Choose with --metric and --filter.")
     shared = sorted(baseline.scores.keys() & candidate.scores.keys(), key=lambda item: (len(item), item))
     alone = sorted(baseline.scores.keys() ^ candidate.scores.keys())
-    if not shared or (alone and not (baseline.partial or candidate.partial)):
+    if not shared or (alone and not (baseline.items or candidate.items)):
         counts = f"{len(baseline.scores):,} and {len(candidate.scores):,}"
         raise InputError(f"{name}: the sides have different documents ({counts}); only one has {some(alone)}.")
     if changed := [item for item in shared if baseline.documents[item] != candidate.documents[item]]:
@@ -181,12 +203,14 @@ def _paired_items(name: str, baseline: Side, candidate: Side) -> list[str]:
 def _rule(name: str, baseline: Side, candidate: Side, items: list[str], margin: float | None) -> Rule:
     scores = [side.scores[item] for side in (baseline, candidate) for item in items]
     relative = candidate.relative or not all(0 <= score.value <= 1 for score in scores)
+    size = candidate.items or baseline.items or len(items)
     return Rule(
         name=name,
         metric=candidate.metric,
         filter=candidate.filter,
-        items=len(items),
-        margin=margin or candidate.margin or (DEFAULT_MARGIN_PERCENT if relative else sized_margin_points(len(items))),
+        items=size,
+        margin=margin or candidate.margin or (DEFAULT_MARGIN_PERCENT if relative else sized_margin_points(size)),
+        margin_given=bool(margin or candidate.margin or relative),
         relative=relative,
         weighted=any(score.weight != 1 for score in scores),
         higher_is_better=candidate.higher_is_better and baseline.higher_is_better,

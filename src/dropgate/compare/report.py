@@ -6,7 +6,6 @@ from dropgate.compare.comparison import Comparison
 from dropgate.evaluation.flips import MOST_FLIPS, Flip, in_turn, shown
 from dropgate.evaluation.items import ItemResult
 from dropgate.evaluation.logs.samples import Side
-from dropgate.findings import Verdict
 from dropgate.outcome.parts import Course, Identity, Scores
 from dropgate.outcome.run import Outcome
 from dropgate.registry.store import Registry
@@ -21,11 +20,9 @@ def comparison_page(baseline_id: str, candidate_id: str, baseline: Sides, candid
     outcome = Outcome(**known, command=f"dropgate compare {baseline_id} {candidate_id}").having(
         Identity(commit=ours.commit, digest=ours.digest, candidate=ours.candidate),
         Course(stage="compare", findings=result.findings),
-        Scores(tasks=result.tasks),
+        Scores(tasks=result.tasks, overall=result.overall),
     )
-    outcome = outcome.concluded(result.verdict)
-    if result.verdict is Verdict.PASS:
-        outcome = outcome.model_copy(update={"reason": "Every task is within its margin."})
+    outcome = outcome.concluded(result.verdict).model_copy(update={"reason": result.reason})
     return render(outcome, in_turn(_flips(baseline, candidate, result))[:MOST_FLIPS], baseline=theirs.title)
 
 

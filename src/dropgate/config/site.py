@@ -75,6 +75,8 @@ class Host(Section):
     """A shell command that stops whatever serves on the GPUs."""
     restore: Command | None = None
     price_per_hour: Positive | None = None
+    backfill: bool = added_key(True)
+    """While a bench's worker is idle, it asks the incumbents the items that they have not answered."""
 
     @model_validator(mode="after")
     def _gives_back(self) -> Self:
@@ -146,7 +148,7 @@ class Policy(Section):
     max_drift_kl: Positive | None = None
     """Drift that is allowed, for a change that is lossy on purpose."""
     drop_points: Points | None = added_key(None)
-    """The smallest drop that matters. A task that cannot see it is warned of."""
+    """The tolerance: the drop over the suite that a pass must rule out."""
 
 
 class Fallback(Section):

@@ -21,6 +21,11 @@ def _embedded_uri() -> str:
     return f"sqlite:///{paths.home() / 'mlflow.db'}"
 
 
+def has_records() -> bool:
+    """Opening the embedded store would make it."""
+    return not is_embedded() or (paths.home() / "mlflow.db").exists()
+
+
 def has_own_server() -> bool:
     return tracking_uri().startswith(("http://", "https://"))
 

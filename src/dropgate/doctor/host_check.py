@@ -12,7 +12,7 @@ from dropgate import paths
 from dropgate.checkpoint import hub
 from dropgate.config.queues import POOL
 from dropgate.config.site import Site, site_path
-from dropgate.config.tracking import check_shared
+from dropgate.config.tracking import check_shared, has_records
 from dropgate.conversion.recipe import load_recipe
 from dropgate.errors import DropgateError
 from dropgate.evaluation.dataset.prompts import read_prompts
@@ -31,7 +31,7 @@ def examine(site: Site) -> list[Finding]:
     for recipe in {*site.sweep.recipes, *(slot.quantize for slot in site.slots.values())} - {"none", "auto"}:
         load_recipe(recipe)
     findings: list[Finding] = []
-    checks: tuple[Callable[[Site], Iterator[Finding]], ...] = (_disks, _mlflow, _prefect, _token, _windows)
+    checks: tuple[Callable[[Site], Iterator[Finding]], ...] = (_disks, _mlflow, _prefect, _token, _windows, _suites)
     for check in checks:
         try:
             findings += check(site)
@@ -105,3 +105,14 @@ def _windows(site: Site) -> Iterator[Finding]:
             yield note(
                 "production-unused", f"{name} has no {lacks}, so models that need its GPUs will be inconclusive."
             )
+
+
+def _suites(site: Site) -> Iterator[Finding]:
+    from dropgate.pipeline.outlook import recent_triages, slot_outlook
+    from dropgate.registry.store import Registry
+
+    for name, slot in site.slots.items():
+        runs = []
+        with suppress(DropgateError):  # `_mlflow` has said what is wrong with it.
+            runs = recent_triages(Registry(site), name) if has_records() else []
+        yield from slot_outlook(name, slot, runs)

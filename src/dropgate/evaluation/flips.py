@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from dropgate.config.messages import text_of
 from dropgate.evaluation.requests import Request
-from dropgate.gate.task import Score
+from dropgate.gate.task import UNASKED, Score
 
 if TYPE_CHECKING:
     from dropgate.evaluation.runner.loop import Tally
@@ -41,7 +41,7 @@ def find_flips(tally: "Tally", against: str, scores: Mapping[str, Sequence[Score
     """Likelihood moves on every item, so tasks with a relative margin have none."""
     for name, index in sorted(tally.gate.counted):
         task = tally.workload.tasks[name]
-        if name in scores and not task.rule.relative:
+        if name in scores and scores[name][index] is not UNASKED and not task.rule.relative:
             ours, theirs, item = tally.scores[name, index].value, scores[name][index].value, task.items[index]
             if ours != theirs:
                 change = "won" if task.rule.sign * (ours - theirs) > 0 else "lost"

@@ -6,7 +6,7 @@ from dropgate.evaluation.flips import question_of
 from dropgate.evaluation.items import PROMPT_TAIL, ItemResult
 from dropgate.evaluation.runner.loop import Tally
 from dropgate.gate.slices import SlicedItem, with_slices
-from dropgate.gate.task import Score, TaskResult
+from dropgate.gate.task import UNASKED, Score, TaskResult
 
 
 def item_results(tally: Tally, baseline: Mapping[str, Sequence[Score]] | None = None) -> Iterator[ItemResult]:
@@ -18,7 +18,7 @@ def item_results(tally: Tally, baseline: Mapping[str, Sequence[Score]] | None = 
             item=item.id,
             document=item.document_hash,
             score=tally.scores[name, index],
-            baseline=baseline[name][index].value if baseline and name in baseline else None,
+            baseline=theirs.value if (theirs := _theirs(baseline, name, index)) else None,
             prompt=item.requests[0].prompt[-PROMPT_TAIL:],
             asked="" if (asked := question_of(item.requests[0])) == item.requests[0].prompt[-PROMPT_TAIL:] else asked,
             target=item.target[:PROMPT_TAIL],
@@ -36,8 +36,14 @@ def item_results(tally: Tally, baseline: Mapping[str, Sequence[Score]] | None = 
 
 def task_results(tally: Tally, baseline: Mapping[str, Sequence[Score]] | None = None) -> list[TaskResult]:
     """The gate's, broken down by slice."""
+    results = tally.gate.results()
     rows: dict[str, list[SlicedItem]] = {name: [] for name in tally.workload.tasks}
+    compared = {result.name for result in results if result.baseline_score is not None}
     for name, index in tally.gate.counted:
-        theirs = baseline[name][index] if baseline and name in baseline else None
+        theirs = _theirs(baseline, name, index) if name in compared else None
         rows[name].append((tally.workload.tasks[name].items[index].slices, tally.scores[name, index], theirs))
-    return [with_slices(result, rows[result.name]) for result in tally.gate.results()]
+    return [with_slices(result, rows[result.name]) for result in results]
+
+
+def _theirs(baseline: Mapping[str, Sequence[Score]] | None, name: str, index: int) -> Score | None:
+    return baseline[name][index] if baseline and name in baseline and baseline[name][index] is not UNASKED else None

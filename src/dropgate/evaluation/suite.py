@@ -88,6 +88,9 @@ class Suite(Section):
     """Folders of the team's own lm-eval tasks."""
     tasks: tuple[SuiteTask, ...] = Field(min_length=1)
 
+    def tasks_for(self, *, tools: bool, images: bool) -> list[SuiteTask]:
+        return [task for task in self.tasks if {"always": True, "tools": tools, "images": images}[task.when]]
+
     @field_validator("tasks", mode="before")
     @classmethod
     def _bare_names(cls, tasks: Any) -> Any:

@@ -12,8 +12,8 @@ from dropgate.checkpoint.metadata import Checkpoint
 from dropgate.config.flags import Flags
 from dropgate.engine.arithmetic import DESCRIBED
 from dropgate.engine.candidate import Candidate
-from dropgate.gate.explain import show_score
 from dropgate.gate.task import TaskResult
+from dropgate.gate.wording import show_score
 from dropgate.outcome.run import Outcome
 from dropgate.reports.markdown import as_code
 from dropgate.reports.markdown import as_markdown_text as text
@@ -92,8 +92,8 @@ def _tested(outcome: Outcome, candidate: Candidate) -> Iterator[str]:
             f"| {' | '.join(_row(task))} |" for task in outcome.against_source
         )
         yield "Both answered the same items, and the interval is that of the paired difference."
-        if not outcome.whole:
-            yield "The run stopped once its verdict was certain, so these figures are rough, and lean towards it."
+        if any(task.is_partial for task in outcome.against_source):
+            yield "The run stopped once its verdict was known, so the scores are partial. The intervals allow for that."
         if any(finding.code == "reference-is-fp8" for finding in outcome.findings):
             yield "The source was too large for the GPU, and was run in FP8."
     else:

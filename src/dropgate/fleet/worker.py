@@ -64,6 +64,7 @@ def work(site: Site) -> None:
 
     from dropgate.config.tracking import check_shared
     from dropgate.fleet.deploying import remove_old_automation
+    from dropgate.fleet.idle import keep_filling
     from dropgate.fleet.lookahead import keep_looking_ahead
     from dropgate.orchestration.deployments import find_deployment
     from dropgate.orchestration.liveness import requeue_silent_runs
@@ -86,7 +87,8 @@ def work(site: Site) -> None:
     threading.Thread(target=requeue_silent_runs, daemon=True).start()
     threading.Thread(target=_keep_telling, daemon=True).start()
     for_gpus, errands = queues_of(site, name)
-    threading.Thread(target=keep_looking_ahead, args=(for_gpus,), daemon=True).start()
+    for beside_the_work in (keep_looking_ahead, keep_filling):
+        threading.Thread(target=beside_the_work, args=(for_gpus,), daemon=True).start()
     progress.say(f"{name} takes work from: {', '.join(for_gpus + errands)}. Ctrl-C stops it.")
 
     async def both() -> None:

@@ -1,44 +1,41 @@
-"""Task results as findings: what happened, and what would settle it."""
+"""The gate's results as findings: what happened, and what would settle it."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import NormalDist
 
 from dropgate.findings import Finding, Severity, Verdict, block, hold, note, some, warn
+from dropgate.gate.overall import Overall
 from dropgate.gate.paired import ALPHA, Z
 from dropgate.gate.pooled import Pooled
-from dropgate.gate.record import drop_between
+from dropgate.gate.power import is_out_of_reach, items_to_prove, provable_points
+from dropgate.gate.record import Recorded, drop_between, sampling_points
+from dropgate.gate.standard import Standard, in_points
 from dropgate.gate.suite import Gate
 from dropgate.gate.task import EPSILON, Rule, Strictness, TaskResult, allowed_bound, detectable_drop
+from dropgate.gate.wording import show_difference, show_items, show_limit, show_score
 
 COMPARISONS = ("regression", "uncertain", "unparsed")
+SETTING = "policy.drop_points"
 
 
-def show_score(result: Rule, value: float) -> str:
-    return f"{value:.3f}" if result.relative else f"{100 * value:.1f}%"
-
-
-def show_difference(result: TaskResult) -> str:
-    if result.difference is None or result.interval is None:
-        return ""
-    return f"{result.difference:+.1f}{result.unit} ({result.interval[0]:+.1f} to {result.interval[1]:+.1f})"
-
-
-def show_unparsed(result: TaskResult) -> str:
-    if not (result.extracts or result.unparsed):
-        return ""
-    return f"{result.unparsed:,}" + (
-        "" if result.baseline_unparsed is None else f" against {result.baseline_unparsed:,}"
-    )
-
-
-def explain_gate(gate: Gate) -> Iterator[Finding]:
-    """All that the gate has found: against a conversion's source, against the baseline, and over the whole suite."""
-    yield from explain_against_source(gate.results(against_source=True), gate.strictness)
-    yield from explain(gate.results(), gate.strictness)
+def explain_gate(gate: Gate, setting: str = SETTING) -> Iterator[Finding]:
+    """All that the gate has found: against a conversion's source, against the baseline, and over the whole suite.
+    `setting` is where the user states the tolerance."""
+    strictness = gate.standard.strictness
     for against_source, side in ((True, "its source"), (False, "the baseline")):
+        results, overall = gate.results(against_source=against_source), gate.overall(against_source=against_source)
+        found = [*(explain_against_source if against_source else explain)(results, strictness)]
+        if overall and overall.cause == "uncertain":
+            said = next((task for task in results if overall.is_one_task and task.interval == overall.interval), None)
+            yield _unproven(overall, side, setting)
+            found = [each for each in found if not (said and each == _explain_task(said, strictness, side))]
+        elif overall and overall.cause and not overall.is_one_task:
+            fix = "Read the items that it lost in the report."
+            yield block("regression", f"Over the suite it is {_against(overall, side)}.", fix)
+        yield from found
         pooled = gate.pooled(against_source=against_source)
-        yield from certain_losses(gate.results(against_source=against_source), pooled, side)
+        yield from certain_losses(results, pooled, side, overall)
         if pooled and pooled.is_a_loss:
             yield hold(
                 "pooled-loss",
@@ -48,26 +45,29 @@ def explain_gate(gate: Gate) -> Iterator[Finding]:
             )
 
 
-def certain_losses(results: Sequence[TaskResult], pooled: Pooled | None, side: str) -> Iterator[Finding]:
-    """Those that the margins allow."""
+def certain_losses(
+    results: Sequence[TaskResult], pooled: Pooled | None, side: str, overall: Overall | None = None
+) -> Iterator[Finding]:
+    """Those that the limits allow."""
     fix, blocking = "Read the items that it lost before you promote it.", [each for each in results if each.blocking]
     for result in (each for each in blocking if each.has_certain_loss and each.verdict is Verdict.PASS):
         flips = f"{result.lost:,} items lost, {result.gained:,} won, p = {result.p_drop:.1g}"
-        message = f"{result.name} is within its margin, but certainly worse than {side}: {show_difference(result)}"
+        message = f"{result.name} is within its limit, but certainly worse than {side}: {show_difference(result)}"
         yield warn("certain-loss", f"{message}; {flips}.", fix)
-    if pooled and pooled.is_certain and not (pooled.is_a_loss or any(each.has_certain_loss for each in blocking)):
+    broad = pooled if pooled and not pooled.is_a_loss else overall if overall and not overall.is_one_task else None
+    if broad and broad.is_certain and not any(each.has_certain_loss for each in blocking):
         lost, gained = sum(each.lost for each in blocking), sum(each.gained for each in blocking)
-        flips = f"{lost:,} items lost, {gained:,} won, p = {pooled.p_drop:.1g}"
-        yield warn("certain-loss", f"Over its {pooled.tasks} tasks it is certainly worse than {side}: {flips}.", fix)
+        flips = f"{lost:,} items lost, {gained:,} won, p = {broad.p_drop:.1g}"
+        yield warn("certain-loss", f"Over its {broad.tasks} tasks it is certainly worse than {side}: {flips}.", fix)
 
 
-def blind_spots(rules: Sequence[Rule], strictness: Strictness, cared_points: float | None) -> Iterator[Finding]:
-    """A policy that names no drop cares about the largest that a pass allows. A result is judged by the flips that it
-    had, and a bare rule by typical ones."""
+def blind_spots(rules: Sequence[Rule], strictness: Strictness) -> Iterator[Finding]:
+    """Tasks that are too small for the margin that they were given. A result is judged by the flips that it had, and
+    a bare rule by typical ones."""
     blind = []
-    for rule in (rule for rule in rules if rule.blocking and not rule.relative):
+    for rule in (rule for rule in in_points(rules) if rule.margin_given):
         seen = (isinstance(rule, TaskResult) and rule.detectable_drop) or detectable_drop(rule, strictness)
-        if round(seen, 1) > (cared := min(cared_points or allowed_bound(rule, strictness), 99)):
+        if round(seen, 1) > (cared := min(allowed_bound(rule, strictness), 99)):
             blind.append(f"{rule.name} could miss a drop of {seen:.1f} points (it should detect {cared:g})")
     if blind:
         yield warn(
@@ -75,6 +75,46 @@ def blind_spots(rules: Sequence[Rule], strictness: Strictness, cared_points: flo
             f"Too few items: {some(blind, 8)}.",
             "To detect a drop half as large, use four times the items and half the margin.",
         )
+
+
+def too_few_items(suite: str, rules: Sequence[Rule], standard: Standard, flips: float, basis: str) -> Iterator[Finding]:
+    """Before a run. `basis` says where the share of flips is from."""
+    items, points = sum(rule.items for rule in in_points(rules)), standard.tolerance_points(rules)
+    if items and points and is_out_of_reach(flips, items, points):
+        yield warn(
+            "cannot-see-drop",
+            f"{suite} has {items:,} items, too few to show that an equally good model is within {points:g} points of "
+            f"the incumbent when {flips:.0%} of the items flip ({basis}). Such a model would often be inconclusive. A "
+            "clearly better one can still pass, and so can any that fills an empty slot.",
+            _way_out(flips, items, points, SETTING),
+        )
+
+
+def _against(overall: Overall, side: str) -> str:
+    early = f" after {show_items(overall)}" if overall.is_partial else ""
+    return f"{show_difference(overall)} against {side}{early}; the tolerance is {show_limit(overall.tolerance)} points"
+
+
+def _unproven(overall: Overall, side: str, setting: str) -> Finding:
+    points = overall.tolerance
+    message = (
+        f"Its {overall.items:,} items do not show that it is within {show_limit(points)} points of {side}: the "
+        f"difference is {show_difference(overall)}."
+    )
+    if provable_points(overall.flips, overall.items) > points:
+        return hold("uncertain", message, _way_out(overall.flips, overall.items, points, setting))
+    room = 1 + overall.difference / points  # The suite is large enough for an equal model, and this one looks worse.
+    needed = max(items_to_prove(overall.flips, room * points), 2 * overall.items) if room > 0.1 else 0
+    more = f"About {needed:,} items would settle it if the difference holds. " if needed else ""
+    shown = show_limit(max(-overall.interval[0], points + 0.001))
+    return hold("uncertain", message, f"{more}These rule out a drop of {shown} points; the tolerance is {setting}.")
+
+
+def _way_out(flips: float, items: int, points: float, setting: str) -> str:
+    more = f"Use a suite of about {items_to_prove(flips, points):,} items"
+    if (provable := provable_points(flips, items)) >= 100:
+        return f"{more}. These can rule out no drop at all."
+    return f"{more}, or set {setting} to {provable:g}, which these can prove."
 
 
 def explain(results: Sequence[TaskResult], strictness: Strictness) -> Iterator[Finding]:
@@ -106,25 +146,26 @@ def explain_against_source(results: Sequence[TaskResult], strictness: Strictness
             yield finding if result.blocking else finding.model_copy(update={"severity": Severity.WARN})
 
 
-def slid_below_best(results: Sequence[TaskResult], earlier: Mapping[int, Mapping[str, float]]) -> Iterator[Finding]:
-    """Each promotion may lose up to a margin, so a chain of them can lose far more. `earlier` is by version."""
-    for result in (r for r in results if r.verdict is Verdict.PASS and r.items_used == r.items and not r.head_to_head):
-        scores = {version: scores[result.identity] for version, scores in earlier.items() if result.identity in scores}
-        if not scores:
-            continue
-        version = max(scores, key=lambda version: result.sign * scores[version])
-        drop = drop_between(result, scores[version], result.score)
-        if drop > result.margin + EPSILON:
+def slid_below_best(results: Sequence[TaskResult], earlier: Mapping[int, Mapping[str, Recorded]]) -> Iterator[Finding]:
+    """Each promotion may lose a little, so a chain of them can lose far more. `earlier` is by version."""
+    for result in (r for r in results if r.verdict is Verdict.PASS and not r.head_to_head):
+        now = Recorded(result.score, result.items_used)
+        then = {version: scores[result.identity] for version, scores in earlier.items() if result.identity in scores}
+        drops = {version: drop_between(result, was.score, now.score) for version, was in then.items()}
+        beyond_chance = {version: drop - sampling_points(result, then[version], now) for version, drop in drops.items()}
+        if max(beyond_chance.values(), default=0) > result.margin + EPSILON:
+            version = max(beyond_chance, key=beyond_chance.__getitem__)
             yield warn(
                 "slid-below-best",
-                f"{result.name} is {drop:.1f}{result.unit} worse than the slot's best, version {version}.",
+                f"{result.name} is {drops[version]:.1f}{result.unit} worse than the slot's best, version {version}.",
                 f"Raise the task's floor, or go back to version {version}.",
             )
 
 
 def _explain_task(result: TaskResult, strictness: Strictness, side: str = "the baseline") -> Finding | None:
-    early = f" after {result.items_used:,} of {result.items:,} items" if result.items_used < result.items else ""
-    against = f"{show_difference(result)} against {side}{early}; the margin is {result.margin:g}{result.unit}"
+    early = f" after {show_items(result)}" if result.is_partial else ""
+    allowed = f"the margin is {result.margin:g}" if result.margin_given else f"its limit is {show_limit(result.limit)}"
+    against = f"{show_difference(result)} against {side}{early}; {allowed}{result.unit}"
     if result.cause == "below-floor" and result.floor is not None:
         side = "under its floor" if result.higher_is_better else "over its ceiling"
         score, floor = show_score(result, result.score), show_score(result, result.floor)
@@ -171,8 +212,9 @@ def _settle(result: TaskResult, strictness: Strictness) -> str:
     if result.difference is None or result.interval is None:
         return ""
     drop, width = -result.difference, result.difference - result.interval[0]
-    room = drop if drop > result.margin else allowed_bound(result, strictness) - drop
-    if drop > result.margin:
+    allowed = result.margin if result.margin_given else (result.limit or 0) / 2
+    room = drop if drop > allowed else (result.limit or allowed_bound(result, strictness)) - drop
+    if drop > allowed:
         width *= NormalDist().inv_cdf(1 - result.fail_level) / Z
     if room <= 0:
         return "The drop lies on the margin itself, so more items will not settle it."

@@ -60,14 +60,35 @@ def _largest_drop(differences: Differences) -> float:
     return -float(differences.mean()) + Z * math.sqrt(spread) / (items + Z**2)
 
 
-def _tango_bound(lost: int, gained: int, items: int) -> float:
-    """The score bound for paired proportions of Tango (1998, Statistics in Medicine 17)."""
+def variance_at(lost: float, gained: float, drop: float) -> float:
+    """Of one item's difference, at its likeliest if `drop` is the true one, given the shares lost and gained (Tango,
+    1998, Statistics in Medicine 17)."""
+    if drop < 0:
+        return variance_at(gained, lost, -drop)
+    drop = min(drop, 1)
+    linear = -lost - gained + (2 - lost + gained) * drop
+    return max((math.sqrt(linear**2 + 8 * gained * drop * (1 - drop)) - linear) / 2 + drop * (1 - drop), 0)
 
+
+def score_interval(total: float, items: int) -> tuple[float, float]:
+    """For the mean of scores between 0 and 1: a 90% confidence sequence, which holds wherever the reading stopped.
+    It is the beta-binomial mixture of Robbins (1970)."""
+    special, wrong = scipy.special, max(items - total, 0)
+    least = special.betaln(total + 1, wrong + 1) + math.log(2 * ALPHA)
+
+    def excess(mean: float) -> float:
+        return float(special.xlogy(total, mean) + special.xlog1py(wrong, -mean) - least)
+
+    low, high = (
+        round(end) if excess(end) >= 0 else scipy.optimize.brentq(excess, end, min(total / items, 1))
+        for end in (1e-12, 1 - 1e-12)
+    )
+    return float(low), float(high)
+
+
+def _tango_bound(lost: int, gained: int, items: int) -> float:
     def excess(drop: float) -> float:
-        linear = -lost - gained + (2 * items - lost + gained) * drop
-        root = math.sqrt(max(linear**2 + 8 * items * gained * drop * (1 - drop), 0))
-        variance = items * ((root - linear) / (2 * items) + drop * (1 - drop))
-        return items * drop - (lost - gained) - Z * math.sqrt(max(variance, 0))
+        return items * drop - (lost - gained) - Z * math.sqrt(items * variance_at(lost / items, gained / items, drop))
 
     above_seen = (lost - gained) / items + 1e-12  # When all items are alike, the drop that was seen is a root too.
     return 1.0 if lost == items else float(scipy.optimize.brentq(excess, above_seen, 1, xtol=1e-15))

@@ -1,7 +1,8 @@
 """Whether a model that was judged before still scores as it did."""
 
+import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from dropgate.gate.paired import p_value_of_drop
 from dropgate.gate.task import EPSILON, Rule, Score, chance_points, differences, mean_score
@@ -9,6 +10,29 @@ from dropgate.gate.task import EPSILON, Rule, Score, chance_points, differences,
 Agreement = Literal["agrees", "contradicts", "unclear"]
 NO_ACCIDENT = 0.001
 """Far below the gate's level, since every task of every run is tested, and a false alarm holds a good model."""
+NO_ACCIDENT_Z = 3.5
+
+
+class Recorded(NamedTuple):
+    score: float
+    items: int | None = None
+    """How many it is from, if that was only part of the task."""
+
+
+def sampling_points(rule: Rule, *samples: Recorded) -> float:
+    """How far apart scores can lie because each is from only part of the task: three standard errors."""
+    parts = [(score, items) for score, items in samples if items and items < rule.items]
+    return 300 * math.sqrt(sum(max(abs(s * (1 - s)), 1 / n) * (1 / n - 1 / rule.items) for s, n in parts))
+
+
+def against_other_items(rule: Rule, then: Sequence[Score], now: Sequence[Score]) -> Agreement:
+    """For items that it had not been asked then. Both are random samples of the task."""
+    if not (then and now) or rule.relative:
+        return "agrees"
+    mean = mean_score([*then, *now])
+    chance = NO_ACCIDENT_Z * math.sqrt(mean * (1 - mean) * (1 / len(then) + 1 / len(now)))
+    drop = drop_between(rule, mean_score(then), mean_score(now))
+    return "contradicts" if drop > rule.margin + 100 * chance else "agrees"
 
 
 def drop_between(rule: Rule, then: float, now: float) -> float:

@@ -8,6 +8,8 @@ import numpy as np
 from pydantic import computed_field, model_validator
 
 from dropgate.findings import Verdict
+from dropgate.gate.estimate import Estimate, Sums
+from dropgate.gate.limit import Limit
 from dropgate.gate.paired import ALPHA, Differences, Z, interval, p_value_of_drop
 from dropgate.runtime.values import Frozen
 
@@ -25,6 +27,9 @@ class Rule(Frozen):
     items: int
     margin: float
     """In points of a score between 0 and 1, or in percent of the baseline's score where `relative`."""
+    margin_given: bool = True
+    """If not, the tolerance and a limit sized to the task decide. The margin is then only the size of a change that is
+    worth a remark: in unparsed replies, or from a model's own record."""
     relative: bool = False
     floor: float | None = None
     """The worst score allowed: a ceiling where lower is better."""
@@ -49,6 +54,11 @@ class Rule(Frozen):
     def has_floor(self) -> bool:
         """One that a score can miss."""
         return self.floor is not None and not self.is_worst(self.floor)
+
+    @property
+    def stops_early(self) -> bool:
+        """Sequential tests need bounded values of equal weight. Likelihood is neither, so it is always run whole."""
+        return not self.relative and not self.weighted
 
     def is_worst(self, score: float) -> bool:
         return not self.relative and abs(score - (not self.higher_is_better)) <= EPSILON
@@ -95,7 +105,11 @@ class TaskResult(Rule):
     cause: Cause = ""
     score: float
     items_used: int
+    score_interval: tuple[float, float] | None = None
+    """Only of a score from part of the task."""
     baseline_score: float | None = None
+    limit: float | None = None
+    """The drop that a pass rules out, in the margin's unit."""
     difference: float | None = None
     """In the margin's unit; above zero when the candidate is better."""
     interval: tuple[float, float] | None = None
@@ -115,8 +129,14 @@ class TaskResult(Rule):
     slices: tuple[SliceResult, ...] = ()
 
     @property
+    def is_partial(self) -> bool:
+        return self.items_used < self.items
+
+    @property
     def has_certain_loss(self) -> bool:
-        """However small."""
+        """However small. A p-value does not allow for an early stop, and the interval does."""
+        if self.is_partial and not (self.interval and self.interval[1] < 0):
+            return False
         return self.p_drop is not None and self.p_drop < self.fail_level
 
     @computed_field  # type: ignore[prop-decorator]
@@ -139,7 +159,7 @@ class TaskResult(Rule):
 
 
 def sized_margin_points(items: int) -> float:
-    """The default. A task too small to meet it is inconclusive: a wider margin would mean nothing."""
+    """Of a task that was given none."""
     return min(chance_points(items), WIDEST_DEFAULT_POINTS)
 
 
@@ -160,29 +180,33 @@ def differences(rule: Rule, candidate: Sequence[Score], baseline: Sequence[Score
     return np.asarray(rule.sign * raw * weights / weights.mean() / scale, dtype=np.float64)
 
 
+def estimate_of(paired: Differences) -> Estimate:
+    return Sums.of((-paired).tolist(), len(paired)).estimate()
+
+
 def judge_task(
     rule: Rule,
     candidate: Sequence[Score],
     baseline: Sequence[Score] | None,
     strictness: Strictness = "default",
-    fail_level: float = ALPHA,
+    limit: Limit | None = None,
 ) -> TaskResult:
-    """What the gate says of these items, taken as the whole task."""
-    result = _judged(rule, candidate, baseline, strictness, fail_level)
+    """What the gate says of these items, taken as the whole task. Only a task with a margin can do without `limit`."""
+    result = _judged(rule, candidate, baseline, strictness, limit)
     if baseline is None or result.cause == "cut-while-reasoning":
         return result
     gap = math.fsum(ours.unparsed - theirs.unparsed for ours, theirs in zip(candidate, baseline, strict=True))
     gap_points = 100 * gap / len(candidate)
-    tips_it = result.cause == "regression" and -(result.difference or 0) - gap_points <= rule.margin + EPSILON
-    if abs(gap_points) <= rule.margin + EPSILON and not tips_it:
+    could_tip = -(result.difference or 0) - gap_points <= rule.margin + EPSILON if rule.margin_given else gap > 0
+    if abs(gap_points) <= rule.margin + EPSILON and not (could_tip and result.cause == "regression"):
         return result
     # A verdict stands if it would also stand with the benefit of the doubt given to the side that it goes against.
     at_best = [with_benefit_of_doubt(rule, *pair) for pair in zip(candidate, baseline, strict=True)]
-    if result.verdict is _judged(rule, at_best, baseline, strictness, fail_level).verdict is Verdict.FAIL:
+    if result.verdict is _judged(rule, at_best, baseline, strictness, limit).verdict is Verdict.FAIL:
         return result
     if gap_points < 0 and result.verdict is Verdict.PASS:
         at_best = [with_benefit_of_doubt(rule, *pair) for pair in zip(baseline, candidate, strict=True)]
-        if _judged(rule, candidate, at_best, strictness, fail_level).verdict is Verdict.PASS:
+        if _judged(rule, candidate, at_best, strictness, limit).verdict is Verdict.PASS:
             return result
     return result.model_copy(update={"verdict": Verdict.INCONCLUSIVE, "cause": "unparsed"})
 
@@ -205,54 +229,77 @@ def detectable_drop(rule: Rule, strictness: Strictness, variance: float = TYPICA
     return drop if rule.relative else min(drop, 100)
 
 
-def _judged(
-    rule: Rule, candidate: Sequence[Score], baseline: Sequence[Score] | None, strictness: Strictness, fail_level: float
-) -> TaskResult:
+def allowed_bound(rule: Rule, strictness: Strictness) -> float:
+    return rule.margin * (1 if strictness == "strict" else 2)
+
+
+def describe_task(rule: Rule, candidate: Sequence[Score], baseline: Sequence[Score] | None) -> TaskResult:
+    """The figures of these items, with no verdict yet."""
     result = TaskResult(
         **rule.model_dump(),
-        verdict=Verdict.PASS,
+        verdict=Verdict.INCONCLUSIVE,
         score=mean_score(candidate),
         items_used=len(candidate),
         cut=sum(score.cut for score in candidate),
         cut_thinking=sum(score.cut_thinking > 0 for score in candidate),
         empty=sum(score.empty for score in candidate),
         unparsed=sum(score.unparsed > 0 for score in candidate),
-        fail_level=fail_level,
     )
-    if baseline is not None:
-        paired = differences(rule, candidate, baseline)
-        low, high = interval(paired)
-        comparison = {
-            "baseline_score": mean_score(baseline),
-            "baseline_unparsed": sum(score.unparsed > 0 for score in baseline),
-            "difference": 100 * float(paired.mean()) + 0.0,
-            "interval": (100 * low, 100 * high),
-            "p_drop": p_value_of_drop(paired),
-            "p_gain": p_value_of_drop(-paired),
-            "lost": int((paired < 0).sum()),
-            "gained": int((paired > 0).sum()),
-            "detectable_drop": detectable_drop(rule, strictness, float(paired.var())),
-        }
-        result = result.model_copy(update=comparison)
+    if baseline is None:
+        return result
+    paired = differences(rule, candidate, baseline)
+    low, high = interval(paired)
+    comparison = {
+        "baseline_score": mean_score(baseline),
+        "baseline_unparsed": sum(score.unparsed > 0 for score in baseline),
+        "difference": 100 * float(paired.mean()) + 0.0,
+        "interval": (100 * low, 100 * high),
+        "p_drop": p_value_of_drop(paired),
+        "p_gain": p_value_of_drop(-paired),
+        "lost": int((paired < 0).sum()),
+        "gained": int((paired > 0).sum()),
+    }
+    return result.model_copy(update=comparison)
+
+
+def limit_figures(rule: Rule, strictness: Strictness, limit: Limit | None, estimate: Estimate) -> dict[str, float]:
+    if limit is None or rule.margin_given:
+        size, detectable = allowed_bound(rule, strictness), detectable_drop(rule, strictness, estimate.spread)
+    else:
+        size = detectable = 100 * limit.size(estimate)
+    return {"limit": size, "detectable_drop": detectable, "fail_level": limit.fail_level if limit else ALPHA}
+
+
+def _judged(
+    rule: Rule,
+    candidate: Sequence[Score],
+    baseline: Sequence[Score] | None,
+    strictness: Strictness,
+    limit: Limit | None,
+) -> TaskResult:
+    result, allowed, cleared = describe_task(rule, candidate, baseline), True, True
+    if baseline is not None and (bounds := result.interval):
+        estimate = estimate_of(differences(rule, candidate, baseline))
+        result = result.model_copy(update=limit_figures(rule, strictness, limit, estimate))
+        if limit is None or rule.margin_given:
+            allowed = 100 * estimate.drop <= rule.margin + EPSILON
+            cleared = allowed and -bounds[0] <= allowed_bound(rule, strictness) + EPSILON
+        else:
+            allowed = cleared = limit.is_cleared_by_whole(estimate)
+            if limit.looks:
+                result = result.model_copy(update={"interval": (-100 * limit.bound_of_whole(estimate), bounds[1])})
     cut_share = sum(score.cut_thinking for score in candidate) / len(candidate)
-    verdict, cause = _decide(result, cut_share, strictness)
+    verdict, cause = _decide(result, cut_share, allowed=allowed, cleared=cleared)
     return result.model_copy(update={"verdict": verdict, "cause": cause})
 
 
-def allowed_bound(rule: Rule, strictness: Strictness) -> float:
-    return rule.margin * (1 if strictness == "strict" else 2)
-
-
-def _decide(result: TaskResult, cut_share: float, strictness: Strictness) -> tuple[Verdict, Cause]:
+def _decide(result: TaskResult, cut_share: float, *, allowed: bool, cleared: bool) -> tuple[Verdict, Cause]:
     if cut_share > MOST_CUT_SHARE + EPSILON:
         return Verdict.INCONCLUSIVE, "cut-while-reasoning"
     if result.floor is not None and result.sign * (result.score - result.floor) < -EPSILON:
         return Verdict.FAIL, "below-floor"
-    within_margin = -(result.difference or 0) <= result.margin + EPSILON
-    if not within_margin and result.has_certain_loss:
+    if not allowed and result.p_drop is not None and result.p_drop < result.fail_level:
         return Verdict.FAIL, "regression"
     if result.is_worst(result.score):  # Not a fail: the items or their marking may be at fault.
         return Verdict.INCONCLUSIVE, "nothing-right"
-    if within_margin and (not result.interval or -result.interval[0] <= allowed_bound(result, strictness) + EPSILON):
-        return Verdict.PASS, ""
-    return Verdict.INCONCLUSIVE, "uncertain"
+    return (Verdict.PASS, "") if cleared else (Verdict.INCONCLUSIVE, "uncertain")

@@ -29,6 +29,7 @@ slots:
     needs: {{chat: true}}  # Also context: 32K, tools, json_schema, reasoning and images.
     policy:
       approval: true  # A pass waits for `dropgate promote RUN`.
+      # drop_points: 1.5  # The drop over the suite that a pass must rule out. A smaller suite needs more.
     # fallbacks: [--quantization fp8, {{min_context: 16K}}]
 
 # watches:

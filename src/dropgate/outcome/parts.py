@@ -11,6 +11,7 @@ from dropgate.evaluation.runner.pace import Pace
 from dropgate.findings import Finding, Part, Verdict
 from dropgate.fit.plan import Plan
 from dropgate.gate.drift import Divergence, Drift, WeighedDrift
+from dropgate.gate.overall import Overall
 from dropgate.gate.pooled import Pooled
 from dropgate.gate.soak import Soak
 from dropgate.gate.task import TaskResult
@@ -105,6 +106,10 @@ class Scores(Part):
     tasks: tuple[TaskResult, ...] = ()
     against_source: tuple[TaskResult, ...] = ()
     """After a conversion, the same tasks against its own source."""
+    overall: Overall | None = None
+    overall_against_source: Overall | None = None
+    passed_early: bool = False
+    """The gate was satisfied before the end of the suite."""
     pooled: Pooled | None = None
     pace: Pace | None = None
 

@@ -11,6 +11,7 @@ from dropgate.credentials import redact
 from dropgate.engine.candidate import NEUTRAL_SAMPLING
 from dropgate.errors import DropgateError, InputError
 from dropgate.findings import Finding, Part, Severity, Verdict, given_fields, worst_first
+from dropgate.gate.wording import guarantee, show_items_of
 from dropgate.outcome import parts
 from dropgate.outcome.parts import Conclusion
 
@@ -71,7 +72,12 @@ class Outcome(
 
     @property
     def whole(self) -> bool:
-        return bool(self.tasks) and all(task.items_used == task.items for task in self.tasks)
+        return bool(self.tasks) and not any(task.is_partial for task in self.tasks)
+
+    @property
+    def evaluated(self) -> bool:
+        """As far as a promotion needs."""
+        return self.whole or self.passed_early
 
     @property
     def reservations(self) -> list[Finding]:
@@ -125,15 +131,21 @@ class Outcome(
         deciding = [f for f in worst_first(self.findings) if f.severity in (Severity.BLOCK, Severity.HOLD)]
         if deciding:
             return self.having(Conclusion(verdict=verdict, reason=deciding[0].message, next_step=deciding[0].fix))
-        compared = any(task.baseline_score is not None for task in self.tasks)
-        against = f"within its margin of version {self.incumbent_version}" if compared else "at or above its floor"
-        if not compared and all(task.floor is None for task in self.tasks if task.blocking):
-            against = "answered, and none has a floor"
-        against += ", and within its margin of the source" if self.against_source else ""
-        against += ", and its drift is within the threshold" if self.drift_parts else ""
-        path = f" NVFP4 ran {self.kernel_path}." if self.kernel_path else ""
-        reason = f"Every blocking task of {self.suite} is {against}.{path}"
-        return self.having(Conclusion(verdict=verdict, reason=reason, next_step=""))
+        return self.having(Conclusion(verdict=verdict, reason=self._what_was_shown(), next_step=""))
+
+    def _what_was_shown(self) -> str:
+        incumbent = f"version {self.incumbent_version}" if self.incumbent_version else "the baseline"
+        claims = (
+            guarantee(self.tasks, self.overall, incumbent),
+            guarantee(self.against_source, self.overall_against_source, "its source"),
+        )
+        said = [f"With 95% confidence, {claim}." for claim in claims if claim]
+        if any(task.floor is not None for task in self.tasks if task.blocking):
+            said.append(f"Every blocking task of {self.suite} is at or above its floor.")
+        said = said or [f"Every blocking task of {self.suite} is answered, and none has a floor."]
+        said += [f"It needed {show_items_of(self.tasks)}."] * self.passed_early
+        said += ["Its drift is within the threshold."] * bool(self.drift_parts)
+        return " ".join(said + [f"NVFP4 ran {self.kernel_path}."] * bool(self.kernel_path))
 
 
 class UnjudgedError(DropgateError):

@@ -32,6 +32,8 @@ class Result(Frozen):
     source_gib: float | None = None
     recovery_percent: float | None = None
     """The mean over the tasks, against the source."""
+    partial: bool = False
+    """That is from part of the suite."""
     top1_agreement: float | None = None
     kl: float | None = None
     """From the source: in a search on the screen's text, and otherwise on the usual prose."""
@@ -58,6 +60,7 @@ class Result(Frozen):
             size_gib=outcome.savings.converted_gib if outcome.savings else None,
             source_gib=outcome.savings.source_gib if outcome.savings else None,
             recovery_percent=statistics.fmean(recoveries) if recoveries else None,
+            partial=any(task.is_partial for task in outcome.against_source),
             top1_agreement=outcome.drift.top1_agreement if outcome.drift else None,
             kl=outcome.drift.kl if outcome.drift else None,
             screened_only="screened" in codes,

@@ -41,7 +41,7 @@ def approvable(registry: Registry, run_id: str, accept: str | None) -> Outcome:
 
 
 def on_current_criteria(outcome: Outcome, site: Site) -> bool:
-    same = outcome.whole and outcome.terms == criteria_of(site.slots[site.slot_name(outcome.slot)], site)
+    same = outcome.evaluated and outcome.terms == criteria_of(site.slots[site.slot_name(outcome.slot)], site)
     if outcome.verdict is Verdict.PASS and any(task.blocking and task.is_worst(task.score) for task in outcome.tasks):
         return False  # An earlier release passed it.
     return same and graded_as_today(outcome, Registry(site))

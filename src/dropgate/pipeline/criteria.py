@@ -10,6 +10,7 @@ from dropgate.config.site import Site, Slot, site_path
 from dropgate.errors import InputError
 from dropgate.evaluation.dataset.task_files import task_files
 from dropgate.evaluation.suite import find_suite, load_suite
+from dropgate.gate.standard import DEFAULT_TOLERANCE_POINTS
 from dropgate.runtime.values import fingerprint
 
 
@@ -30,11 +31,14 @@ def wider_criteria(slot: Slot, site: Site) -> dict[str, object]:
     """What lies outside the slot and its suite file. Only what is set counts, so fingerprints stay stable."""
     host = site.hosts.get(site.host_of(slot) or "")
     catalogue = site.catalogue() if host and host.gpu else None
+    suite = load_suite(find_suite(slot.suite, site_path().parent))
+    lacks_margins = any(task.blocking and not (task.margin_points or task.margin_percent) for task in suite.tasks)
     parts: dict[str, object] = {
         "allow": site.allow.model_dump(exclude_defaults=True),
         "production": host and host.model_dump(include={"cards", "link", "vllm_args"}, exclude_defaults=True),
         "card": catalogue and host and catalogue.gpus[catalogue.find(str(host.gpu))].model_dump(),
-        "tasks": [_digest(file) for file in task_files(load_suite(find_suite(slot.suite, site_path().parent)))],
+        "tasks": [_digest(file) for file in task_files(suite)],
+        "tolerance": slot.policy.drop_points or DEFAULT_TOLERANCE_POINTS * lacks_margins,
     }
     return {name: value for name, value in parts.items() if value}
 

@@ -10,9 +10,11 @@ from dropgate.evaluation.cache import ResponseCache, cache_key
 from dropgate.evaluation.dataset.workload import Workload
 from dropgate.evaluation.runner.cost import likeness, seconds_for
 from dropgate.findings import Finding, apply_waivers, note, warn
-from dropgate.gate.explain import blind_spots
+from dropgate.gate.power import provable_points
+from dropgate.gate.standard import in_points, planned_limits
 from dropgate.gate.task import detectable_drop
 from dropgate.outcome.run import Outcome
+from dropgate.pipeline.outlook import flips_seen, limits_of, recent_triages
 from dropgate.pipeline.request import Job
 from dropgate.pipeline.stages.baseline import on_slots_engine
 from dropgate.pipeline.stages.fitting import fit
@@ -46,7 +48,11 @@ class Cost(Frozen):
     hours: float | None = None
     """Of the GPU, for the whole suite, with none of the candidate's replies stored."""
     baseline_items: int = 0
-    """That the incumbent would have to answer first. They are in `hours`."""
+    """That the incumbent has not answered. They are in `hours`."""
+    tolerance: float | None = None
+    provable_tolerance: float | None = None
+    """The least that an equally good model would clear about 9 times in 10."""
+    flips: float | None = None
     paced_by: str | None = None
     """The earlier run."""
     tasks: tuple[TaskCost, ...] = ()
@@ -67,7 +73,10 @@ def cost_of(job: Job) -> Cost:
     sized = size_up(job, inspection, fitted.value)
     workload, policy = sized.value, settings.slot.policy
     findings = [*apply_waivers((*inspected.findings, *fitted.findings, *sized.findings), waive)]
-    findings += blind_spots(workload.rules, policy.gate, policy.drop_points)
+    flips, summed = flips_seen(recent_triages(registry, settings.slot_name)), in_points(workload.rules)
+    findings += limits_of(job.suite_name, workload.rules, job.standard, flips)
+    limits = {rule.name: detectable_drop(rule, policy.gate) for rule in workload.rules if not rule.relative}
+    limits |= planned_limits(workload.rules, job.standard, flips.share)
     total, unanswered = sum(rule.items for rule in workload.rules), _unanswered_by_incumbent(job, workload, registry)
     thinking, gib = (
         inspection.sampling.thinking_tokens,
@@ -91,7 +100,7 @@ def cost_of(job: Job) -> Cost:
             items=task.rule.items,
             requests=task.size.requests,
             prompt_tokens=task.size.prompt_tokens,
-            detectable_drop=None if task.rule.relative else round(detectable_drop(task.rule, policy.gate), 1),
+            detectable_drop=round(limits[name], 1) if name in limits else None,
         )
         for name, task in workload.tasks.items()
     ]
@@ -103,6 +112,9 @@ def cost_of(job: Job) -> Cost:
         download_gib=sum(map(bytes_to_pull, (inspection.checkpoint, *inspection.companions.values()))) / GIB,
         hours=hours,
         baseline_items=unanswered,
+        tolerance=job.standard.tolerance_points(workload.rules) if summed else None,
+        provable_tolerance=provable_points(flips.share, sum(rule.items for rule in summed)) if summed else None,
+        flips=flips.share,
         paced_by=paced[0][1].run_id if paced else None,
         tasks=tuple(tasks),
         findings=tuple(findings),

@@ -19,7 +19,6 @@ from dropgate.evaluation.cache import ResponseCache, cache_key
 from dropgate.evaluation.dataset.workload import Workload
 from dropgate.evaluation.drift.trace import take_trace, trace_name
 from dropgate.evaluation.runner import session
-from dropgate.evaluation.runner.experience import keep_scores
 from dropgate.evaluation.runner.loop import Enough, Tally, never
 from dropgate.gate.drift import Trace
 from dropgate.gate.suite import Gate
@@ -80,7 +79,6 @@ class OnBench:
         if self.booted is None:
             raise ValueError("it has not been started")
         session.answer(self.bench, *self.booted, tally, cache, enough)
-        keep_scores(tally, cache)
 
     def _boot(self, found: Bootable) -> None:
         if not self.bench.serves(found.launch) and (refusal := self.bench.boot(found.launch, self.log_name)):

@@ -13,6 +13,7 @@ from dropgate.checkpoint.source import ModelRef, parse_model_ref
 from dropgate.config.flags import Flags
 from dropgate.config.site import Slot, site_path
 from dropgate.evaluation.suite import Suite, find_suite, load_suite
+from dropgate.gate.standard import Standard
 from dropgate.outcome.run import Outcome
 from dropgate.pipeline.criteria import criteria_of
 from dropgate.pipeline.settings import Settings, load_settings
@@ -44,6 +45,7 @@ class TriageRequest(Frozen):
     adopt: bool = False
     here: bool = False
     approved: Approval | None = None
+    whole: bool = False
     screen_only: bool = Field(default=False, exclude=True)
     budget_hours: float | None = Field(default=None, exclude=True)
     """These two do not hold when the run is judged again."""
@@ -52,7 +54,7 @@ class TriageRequest(Frozen):
     def command(self) -> str:
         words = ["dropgate", "adopt" if self.adopt else "triage", self.model, f"--slot={self.slot}"]
         words += [f"--{name}={value}" for name, value in (("suite", self.suite), ("quantize", self.quantize)) if value]
-        words += ["--base"] * self.base + ["--no-promote"] * (not self.promote or self.wait)
+        words += ["--base"] * self.base + ["--whole"] * self.whole + ["--no-promote"] * (not self.promote or self.wait)
         return shlex.join(words + [f"--vllm-arg={argument}" for argument in self.vllm_args or ()])
 
 
@@ -75,8 +77,9 @@ class Job:
     adopts: bool = False
     here: bool = False
     tags: Mapping[str, str] = field(default_factory=dict)
-    needs_whole_suite: bool = True
-    """False for a run that promotes nothing, which may stop early on a pass too."""
+    may_promote: bool = True
+    whole: bool = False
+    """Every item is answered, whatever is known before."""
     terms: str = ""
     """From before the suite was read, so that no edit goes unseen."""
     incumbents_room: int | None = None
@@ -109,6 +112,11 @@ class Job:
             tags=dict(self.tags),
             started_s=time.time(),
         )
+
+    @property
+    def standard(self) -> Standard:
+        policy = self.settings.slot.policy
+        return Standard(policy.gate, policy.drop_points, same_weights=self.kind == "rehearsal")
 
     @property
     def in_sweep(self) -> bool:
@@ -153,7 +161,8 @@ def plan_job(request: TriageRequest) -> Job:
         adopts=request.adopt,
         here=request.here,
         tags=request.tags or {},
-        needs_whole_suite=request.promote and not barred,
+        may_promote=request.promote and not barred,
+        whole=request.whole,
         terms=terms,
         screens=request.screen_only,
     )

@@ -1,9 +1,12 @@
 """Which model is asked next, and how far, once the candidate has booted. Pure: `stages/turns.py` carries it out.
 
 The candidate goes first, since most fail by themselves. Its source and then the incumbent follow, if they lack answers
-that the gate needs. None of this can change a verdict: the gate counts items in one order however they were gathered.
+that the gate needs. If that settles nothing they take turns again, each going some way beyond the other.
+
+None of this can change a verdict: the gate counts items in one order however they were gathered.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -12,8 +15,8 @@ from dropgate.findings import Verdict
 Stage = Literal["boot", "drift", "probe", "evaluate", "record", "reference", "baseline", "resume"]
 """`reference` asks a conversion's source, and `baseline` the incumbent."""
 HowFar = Literal["decided", "trusted", "no items"]
-"""For a baseline: until the candidate is shown to fail against it, and otherwise to the end; until it has shown that
-the engine and the suite work; or only for its trace."""
+"""For a baseline: until the gate has its verdict, or it is well ahead of the candidate; until it has shown that the
+engine and the suite work; or only for its trace."""
 FIRST_ITEMS = 200
 """For each task: what a candidate answers before a baseline is asked. A drop of 10 points shows in fewer."""
 BOOTS_WORTH = 3
@@ -32,7 +35,7 @@ class State:
     source_pending: bool = False
     incumbent_pending: bool = False
     answered: bool = False
-    """The candidate has no more items to answer."""
+    """The candidate may well have no more items to answer."""
     traced: bool = False
     """The candidate's trace is there to be compared with its source's."""
     ended: Verdict | None = None
@@ -73,3 +76,11 @@ def has_answered_first_items(counted: int, tasks: int) -> bool:
 def is_worth_a_second_boot(*, answered: int, left: int, seconds: float, boot_s: float) -> bool:
     """Only if both what the candidate has just done and what it has left take longer than a few boots."""
     return seconds * min(left / max(answered, 1), 1) > BOOTS_WORTH * boot_s
+
+
+def is_far_enough_ahead(*, ahead: int, compared: int, wanted: float, left: int, items_a_boot: float) -> bool:
+    """Of a model that has gone beyond the other side's answers, where about `wanted` more pairs would give a verdict.
+
+    A lead of c items costs wanted / c boots, and wastes c / 2 items at the end. The sum is least at the root below."""
+    wanted = min(max(wanted, compared / 2, FIRST_ITEMS), ahead + left)
+    return ahead >= math.sqrt(2 * items_a_boot * wanted) and left > items_a_boot

@@ -1,4 +1,4 @@
-"""Replies that other hosts have gathered: those of finished runs, and those of a run whose host was lost."""
+"""Replies that other hosts have gathered: in finished runs, in a run whose host was lost, or while idle."""
 
 import threading
 from collections.abc import Iterator
@@ -17,6 +17,7 @@ from dropgate.runtime.values import Frozen
 
 BASELINE_FILE = "baseline_items.jsonl"
 BASELINE_CRASHES_FILE = "baseline_deaths.json"
+BACKFILL = "backfill-"
 RUNS_SEARCHED = 5
 EVERY_S = 120.0
 
@@ -28,6 +29,10 @@ class Progress(Frozen):
 
 
 def fetch_replies(registry: Registry, tally: Tally, cache: ResponseCache) -> None:
+    if registry.site.is_fleet and not tally.gate.settled:
+        with _unless_damaged("The replies that an idle bench gathered"):
+            if text := registry.shared.read(BACKFILL + cache.key):
+                _take(tally, cache, Progress.model_validate_json(text))
     places = (("baseline_evidence", BASELINE_FILE, BASELINE_CRASHES_FILE), ("evidence", items.FILE_NAME, CRASHES_FILE))
     for tag, name, deaths in places:
         for run in [] if tally.gate.settled else registry.runs.recent(RUNS_SEARCHED, **{tag: cache.key}):

@@ -8,8 +8,8 @@ VIEW_TAG = "mlflow.sharedViewState."
 
 def leaderboard_tags() -> dict[str, str]:
     """For the experiment: shared views of the run table, which by itself would show no verdict."""
-    columns = [f"tags.`{name}`" for name in ("verdict", "state", "stage", "slot", "reason")]
-    scores = [f"metrics.`{name}`" for name in ("mean_score", "worst_difference_in_margins")]
+    columns = [f"tags.`{name}`" for name in ("verdict", "state", "stage", "slot", "reason", "scores")]
+    scores = [f"metrics.`{name}`" for name in ("mean_score", "overall/difference", "worst_difference_in_margins")]
     views = {
         LEADERBOARD: {"selectedColumns": [*columns, *scores]},
         WAITING: {

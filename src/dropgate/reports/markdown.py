@@ -4,7 +4,7 @@ import re
 import textwrap
 
 from dropgate.findings import as_plain_text
-from dropgate.gate.explain import show_difference, show_score
+from dropgate.gate.wording import partial_notice, show_difference, show_overall, show_own_score
 from dropgate.outcome.run import Outcome
 from dropgate.outcome.standing import Standing
 from dropgate.reports import report
@@ -39,10 +39,11 @@ def run_description(outcome: Outcome, standing: Standing | None = None) -> str:
         parts += [f"**{label}:** {as_markdown_text(text[:400])}"] if text else []
     rows = []
     for task in outcome.tasks[:TASKS_SHOWN]:
-        figures = ", ".join(filter(None, (show_score(task, task.score), show_difference(task))))
+        figures = ", ".join(filter(None, (show_own_score(task), show_difference(task))))
         rows.append(f"- {as_markdown_text(task.name)}: **{task.verdict.value}**, {figures}")
     settings = (as_markdown_text(line[:600]) for line in outcome.settings_lines)
-    description = "\n\n".join([*parts, "\n".join(rows), *settings])
+    summary = filter(None, (show_overall(outcome.overall), partial_notice(outcome.tasks)))
+    description = "\n\n".join([*parts, "\n".join(rows), *summary, *settings])
     return headed(description, standing) if standing else description
 
 

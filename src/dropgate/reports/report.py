@@ -12,7 +12,7 @@ from dropgate.config.tracking import ui_address
 from dropgate.evaluation.flips import Flip
 from dropgate.findings import as_plain_text, worst_first
 from dropgate.fit.plan import Plan
-from dropgate.gate.explain import show_difference, show_score, show_unparsed
+from dropgate.gate import wording
 from dropgate.gate.task import TaskResult
 from dropgate.outcome.run import Outcome
 from dropgate.outcome.standing import Standing, in_utc
@@ -20,8 +20,8 @@ from dropgate.outcome.standing import Standing, in_utc
 FILE_NAME = "report.html"
 FLIPS_SHOWN = 10
 """Of each task's lost items, and of those that it won. The rest unfold."""
-MARGINS_SHOWN = 4
-"""An interval is drawn on an axis from this many margins worse to this many better."""
+LIMITS_SHOWN = 2
+"""An interval is drawn on an axis from this many limits worse to this many better."""
 
 
 class Marks(NamedTuple):
@@ -59,7 +59,8 @@ def _marks(task: TaskResult) -> Marks | None:
     if task.difference is None or task.interval is None:
         return None
     values = (task.interval[0], task.difference, task.interval[1])
-    return Marks(*(round(min(max(50 + 50 * value / task.margin / MARGINS_SHOWN, 0), 100), 2) for value in values))
+    limit = task.limit or 2 * task.margin
+    return Marks(*(round(min(max(50 + 50 * value / limit / LIMITS_SHOWN, 0), 100), 2) for value in values))
 
 
 def _memory(plan: Plan) -> list[tuple[str, float, float]]:
@@ -85,8 +86,6 @@ def _template() -> jinja2.Template:
     environment.globals.update(
         marks=_marks,
         memory=_memory,
-        show_score=show_score,
-        show_difference=show_difference,
-        show_unparsed=show_unparsed,
+        wording=wording,
     )
     return environment.from_string(Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8"))

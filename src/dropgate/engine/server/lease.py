@@ -5,9 +5,10 @@ import os
 import subprocess
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from dropgate import paths
 from dropgate.config.queues import host_queue
@@ -87,13 +88,15 @@ def lease(machine: Machine, free_share: float) -> Iterator[float | None]:
     Gives the time at which the window closes."""
     check_window(machine)
     with ExitStack() as held:
-        for gpu in sorted((machine.visible or "cpu").split(",")):
-            lock = FileLock(paths.cache("leases") / f"{gpu}.lock", thread_local=False)
+        for lock in _locks(machine):
             try:
                 lock.acquire(blocking=False)
             except Timeout:
                 with progress.waiting("Another run holds the GPU; waiting for it."):
-                    lock.acquire()
+                    while not lock.is_locked:
+                        _wanted_mark().touch()
+                        with suppress(Timeout):
+                            lock.acquire(timeout=1)
             held.callback(lock.release)
         closes_s = check_window(machine)
         if _in_use(machine, free_share):
@@ -108,10 +111,35 @@ def lease(machine: Machine, free_share: float) -> Iterator[float | None]:
 @contextmanager
 def serving_on(machine: Machine, slot: str) -> Iterator[None]:
     """Marks the GPUs as in use, also in the moments between one engine and the next."""
+    _wanted_mark().touch()
     with ExitStack() as held:
         for gpu in filter(None, machine.visible.split(",")):
             held.enter_context(FileLock(paths.cache("leases") / f"{gpu}.serving-{slot}.lock"))
         yield
+
+
+def is_idle(machine: Machine) -> bool:
+    try:
+        for lock in _locks(machine):
+            with lock.acquire(blocking=False):
+                pass
+    except Timeout:
+        return False
+    return not _in_use(machine, DEFAULT_SHARE)
+
+
+def last_wanted_s() -> float:
+    """When something last waited for the GPUs. Work that only fills idle time gives way to that."""
+    return _wanted_mark().stat().st_mtime if _wanted_mark().exists() else 0
+
+
+def _wanted_mark() -> Path:
+    return paths.cache("leases") / "wanted"
+
+
+def _locks(machine: Machine) -> list[BaseFileLock]:
+    gpus = sorted((machine.visible or "cpu").split(","))
+    return [FileLock(paths.cache("leases") / f"{gpu}.lock", thread_local=False) for gpu in gpus]
 
 
 def _in_use(machine: Machine, free_share: float) -> bool:

@@ -72,7 +72,7 @@ class Workload:
     def without(self, need: str) -> "Workload":
         return replace(self, tasks={name: task for name, task in self.tasks.items() if need not in task.needs})
 
-    def against(self, rivals: Mapping[str, Sequence[str]]) -> "Workload":
+    def against(self, rivals: Mapping[str, Sequence[str | None]]) -> "Workload":
         """With the baseline's replies to the tasks that are judged head to head."""
         return replace(self, tasks={name: replace(t, rivals=rivals.get(name, ())) for name, t in self.tasks.items()})
 
@@ -92,7 +92,7 @@ def build_workload(
     images: bool = False,
 ) -> Workload:
     metadata = {"context_tokens": context_tokens, "generated_code": generated_code}
-    wanted = [spec for spec in suite.tasks if {"always": True, "tools": tools, "images": images}[spec.when]]
+    wanted = suite.tasks_for(tools=tools, images=images)
     tasks = {spec.name: _build_task(suite, spec, chat, metadata) for spec in wanted}
     return Workload(tasks, suite.seed, chat, context_tokens)
 
@@ -118,6 +118,7 @@ def _build_task(suite: Suite, spec: SuiteTask, chat: bool, metadata: Mapping[str
         raise InputError(f"{spec.name}: the floor {spec.floor:g} is not between 0 and 1.", f"Write {spec.floor:g}%.")
     margin = spec.margin_points or spec.margin_percent or (DEFAULT_MARGIN_PERCENT if relative else rule.margin)
     terms = {"margin": margin, "relative": relative, "floor": spec.floor, "blocking": spec.blocking}
+    terms["margin_given"] = relative or spec.margin_points is not None
     match, read_as = spec.match if spec.graded else "", file.summary if file else ""
     return Task(rule.model_copy(update=terms), tuple(items), match=match, judge=judge, read_as=read_as)
 

@@ -33,7 +33,8 @@ class Side:
     higher_is_better: bool = True
     relative: bool = False
     margin: float | None = None
-    partial: bool = False
+    items: int | None = None
+    """Of the whole task, if a run stopped before it had answered them all."""
     scores: dict[str, Score] = field(default_factory=dict)
     documents: dict[str, str] = field(default_factory=dict)
     grader: str = ""

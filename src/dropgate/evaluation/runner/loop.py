@@ -14,13 +14,13 @@ from dropgate.evaluation.requests import Reply, Request
 from dropgate.evaluation.runner.flight import Ask, Flight, replies_among
 from dropgate.evaluation.runner.window import Window, reach
 from dropgate.evaluation.scorers.scoring import Item
+from dropgate.gate.order import Step
 from dropgate.gate.suite import Gate
 from dropgate.gate.task import UNASKED, Score
 from dropgate.runtime import progress
 
 Enough = Callable[[], bool]
 """Whether to stop asking, though the gate is not settled."""
-Step = tuple[str, int]
 NOT_THE_ITEMS = (401, 403, 404, 429)
 """Statuses that the key, the address or the rate is refused with."""
 

@@ -73,8 +73,8 @@ class Task:
     size: Size = field(default_factory=Size)
     match: str = ""
     judge: Judge | None = None
-    rivals: Sequence[str] = ()
-    """Head to head, the baseline's reply to each item. With none, every item is a tie."""
+    rivals: Sequence[str | None] = ()
+    """Head to head, the baseline's reply to each item. Where it has none, the item is a tie."""
     read_as: str = ""
     """How a team's file was read."""
 
@@ -121,9 +121,8 @@ class Task:
             right = mark(self.match, item.question, text, imitates_call=reply.imitates_call)
             return Mark(float(bool(right)), unparsed=right is None)
         if rule.head_to_head:
-            judged = self.judge.compare(
-                item.question, answer_part(text), answer_part(self.rivals[index] if self.rivals else text)
-            )
+            rival = self.rivals[index] if self.rivals else None
+            judged = self.judge.compare(item.question, answer_part(text), answer_part(text if rival is None else rival))
         else:
             judged = self.judge.mark(item.question, answer_part(text))
         return Mark(judged.value, reasons=judged.reasons)

@@ -38,6 +38,7 @@ def soak(trial: Trial, old: Before, seconds: float, live: Live) -> Staged[None]:
         tokens=min(CPU_TOKENS if on_cpu else slot.load.max_tokens, launch.candidate.context_tokens // 4),
         seconds=round_s,
     )
+    trial.model.server.start()  # The old stack may have had the last turn.
     rounds: list[Round] = []
     drifted: list[Finding] = []
     began = checked = time.monotonic()

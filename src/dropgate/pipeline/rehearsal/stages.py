@@ -21,6 +21,7 @@ from dropgate.evaluation.cache import REHEARSAL, ResponseCache, cache_key
 from dropgate.evaluation.dataset.prompts import read_prompts
 from dropgate.evaluation.dataset.workload import Workload
 from dropgate.evaluation.drift.reference import REFERENCE_FILE, ReferenceAnswers, by_part, replay
+from dropgate.evaluation.runner.loop import never
 from dropgate.evaluation.suite import find_suite, load_suite
 from dropgate.findings import Staged, Verdict, note, warn
 from dropgate.gate.drift import Divergence, joined, judge_drift, measure_drift, weigh, worst_place
@@ -29,17 +30,19 @@ from dropgate.pipeline.context import Context
 from dropgate.pipeline.criteria import criteria_of
 from dropgate.pipeline.request import WAITS, Job, bar, names_own_files
 from dropgate.pipeline.settings import load_settings
+from dropgate.pipeline.stage_runner import StageRunner
 from dropgate.pipeline.stages.baseline import Baseline
 from dropgate.pipeline.stages.differences import differences, serves_less
 from dropgate.pipeline.stages.fitting import Fitted
 from dropgate.pipeline.stages.incumbent import attach_replies, explaining_failure, incumbent_eval, look_up_incumbent
 from dropgate.pipeline.stages.inspection import Inspection, inspection_of
 from dropgate.pipeline.stages.placement import launch_of
-from dropgate.pipeline.stages.plausibility import Record
+from dropgate.pipeline.stages.plausibility import Record, Until
 from dropgate.pipeline.stages.preparation import digested, identity_of
 from dropgate.pipeline.stages.sampling import judged_as_served
 from dropgate.pipeline.stages.stack import reference_key, reference_of, stack_of
-from dropgate.pipeline.stages.trial import Trial, nan_blocks
+from dropgate.pipeline.stages.trial import Trial, evaluate, nan_blocks, resume
+from dropgate.pipeline.stages.turns import until_decided
 from dropgate.registry.promotion import weights
 from dropgate.registry.slots.version import Version
 from dropgate.registry.store import Registry
@@ -66,7 +69,12 @@ class Before:
 
 
 def plan_rehearsal(
-    slot: str, vllm_version: str | None, vllm_args: Sequence[str] | None, soak: str | None, here: bool
+    slot: str,
+    vllm_version: str | None,
+    vllm_args: Sequence[str] | None,
+    soak: str | None,
+    here: bool,
+    whole: bool = False,
 ) -> Rehearsal:
     parameters = dict(locals())
     settings, added = load_settings(slot, quantize="none"), Flags.parse(vllm_args or ())
@@ -84,6 +92,7 @@ def plan_rehearsal(
         find_suite(settings.slot.suite, site_path().parent),
     )
     words = [f"--{name}={value}" for name, value in (("vllm-version", vllm_version), ("soak", soak)) if value]
+    words += ["--whole"] * whole
     job = Job(
         ModelRef(name=old.model, revision=old.commit),
         settings,
@@ -95,6 +104,7 @@ def plan_rehearsal(
         terms=terms,
         barred=bar(settings),
         held_back=bar(settings) or ("There is nothing to promote: the candidate is the same." if new == old else WAITS),
+        whole=whole,
         here=here or names_own_files(added),
     )
     return Rehearsal(job, version, old, new, soak_s)
@@ -128,8 +138,9 @@ def restack(rehearsal: Rehearsal, inspection: Inspection, fitted: Fitted, worklo
     return Staged(launch, f"{candidate.engine} {candidate.flags}", losses, parts)
 
 
-def before(rehearsal: Rehearsal, workload: Workload, context: Context) -> Staged[Before]:
-    """The old stack's answers: cached ones where its driver has gone, and otherwise from booting it if need be."""
+def before(rehearsal: Rehearsal, workload: Workload, context: Context, until: Until | None = None) -> Staged[Before]:
+    """The old stack's answers: cached ones where its driver has gone, and otherwise from booting it if need be.
+    With `until`, those were too few for a verdict."""
     job, old, registry, machine = context.job, rehearsal.old, context.registry, context.job.settings.machine
     check_runs_on(old.engine, on_cpu=machine.spec.is_cpu)
     as_it_was = replace(context, job=replace(job, settings=replace(job.settings, flags=job.settings.slot.vllm_args)))
@@ -141,26 +152,40 @@ def before(rehearsal: Rehearsal, workload: Workload, context: Context) -> Staged
     if stored is None:
         message = f"No reference is stored for {machine.gpu}, so both sides ran under the present driver."
         findings.append(warn("no-reference", message, "Rehearse on a host before its driver changes."))
-    if gone and not tally.gate.settled:
-        findings.append(warn("no-baseline", "The old driver never ran this suite, so only drift is compared with it."))
+    if gone and (until or not record.can_be_used(tally)):
+        message = "The old driver answered too little of this suite, so only drift is compared with it."
+        findings.append(warn("no-baseline", message))
         tally = look_up_incumbent(model.cache, old, workload, registry)
     tally = tally if gone else record.to_ask_again(tally)
     if not gone and not (stored and stored.thorough):
         stored = model.cache.recall(REFERENCE_FILE, ReferenceAnswers) or stored
-    taken, answers = stored and stored.within(tokens), not tally.gate.settled
+    taken = stored and stored.within(tokens)
+    answers = not (tally.gate.settled if until else record.can_be_used(tally))
     with explaining_failure(rehearsal.version, old):
-        model.answer(tally)
+        if answers:
+            model.answer(tally, until(tally, record) if until else never)
         if not (taken and (gone or (taken.thorough and taken == stored))):
             taken = model.ask(partial(reference_of, bench=context.bench, thorough=True, context_tokens=tokens))
             if tokens == old.context_tokens:
                 model.cache.keep_note(REFERENCE_FILE, taken.model_dump_json())
     context.bench.stop()
-    if (doubts := record.doubts(tally)) and answers:
+    if (doubts := record.doubts(tally) if tally.gate.settled else {}) and answers:
         model.cache.forget()
     parts = (attach_replies(tally, model.cache, context.bench),) if answers and not doubts else ()
     summary = f"{old.engine}, " + ("booted again" if model.asked else f"as stored under driver {taken.stack.driver}")
-    believed = Baseline.of(tally, registry.models.scores(job.settings.slot_name), doubts)
+    believed = Baseline.of(tally, model.cache.key, registry.models.scores(job.settings.slot_name), doubts)
     return Staged(Before(believed, taken), summary, (*findings, *doubts.values()), parts)
+
+
+def evaluate_in_turns(run: StageRunner, rehearsal: Rehearsal, trial: Trial) -> Trial:
+    """An incumbent that passed early may have to answer more, on its old stack."""
+    run.stage(evaluate, trial)
+    while trial.tally.gate.lacking:
+        lineup = trial.lineup
+        old = run.stage(before, rehearsal, lineup.workload, lineup.context, until_decided(trial, "incumbent"))
+        trial = run.stage(resume, replace(trial, incumbent=old.baseline))
+        run.stage(evaluate, trial)
+    return trial
 
 
 def forget_rehearsal(key: str | None) -> None:

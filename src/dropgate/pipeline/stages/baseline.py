@@ -13,7 +13,8 @@ from dropgate.evaluation.flips import Answers, answers_of
 from dropgate.evaluation.runner.loop import Tally
 from dropgate.findings import Finding, Part, Staged, hold, some, warn
 from dropgate.gate.drift import Trace
-from dropgate.gate.task import Score
+from dropgate.gate.record import Recorded
+from dropgate.gate.task import UNASKED, Score
 from dropgate.outcome.parts import CacheKeys, Incumbent
 from dropgate.pipeline.context import Context
 from dropgate.pipeline.request import Job
@@ -49,30 +50,38 @@ class Baseline:
     """What a candidate is compared with: the incumbent's results, or those of a conversion's source."""
 
     scores: Mapping[str, Sequence[Score]] = field(default_factory=dict)
-    """By task. A task that is not here has only its floor."""
-    history: Mapping[int, Mapping[str, float]] = field(default_factory=dict)
+    """By task, with `UNASKED` where it has no answer yet. A task that is not here has only its floor."""
+    history: Mapping[int, Mapping[str, Recorded]] = field(default_factory=dict)
     """What each of the slot's versions scored when it was promoted."""
     answers: Answers = field(default_factory=dict)
     implausible: bool = False
     """The engine may be broken, so no reply of this run's is kept for another."""
-    rivals: Answers = field(default_factory=dict)
+    rivals: Mapping[str, Sequence[str | None]] = field(default_factory=dict)
     """Its whole replies to the tasks that are judged head to head."""
-    awaited: Collection[str] = ()
-    """The tasks that it has yet to be asked."""
+    key: str = ""
+    """Of its response cache."""
     pending: bool = False
-    """It must still be booted, for those or for its trace."""
+    """It must be booted whatever the candidate does: it has too few answers to be believed, or lacks its trace."""
     trace: Trace | None = None
     """A source's."""
+    wants_whole: bool = False
+    """There is nothing to compare with, and the candidate's answers will be the baseline of those that follow."""
 
     @classmethod
-    def of(cls, tally: Tally, history: Mapping[int, Mapping[str, float]], doubted: Collection[str] = ()) -> "Baseline":
+    def of(
+        cls, tally: Tally, key: str, history: Mapping[int, Mapping[str, Recorded]] = {}, doubted: Collection[str] = ()
+    ) -> "Baseline":
         believed = {name: scores for name, scores in tally.scores_by_task().items() if name not in doubted}
         rivals = {
-            name: [tally.text_of(name, index) for index in range(len(task.items))]
+            name: [tally.text_of(name, n) if (name, n) in tally.scores else None for n in range(len(task.items))]
             for name, task in tally.workload.tasks.items()
             if task.rule.head_to_head
         }
-        return cls(believed, history, answers_of(tally), bool(doubted), rivals)
+        return cls(believed, history, answers_of(tally), bool(doubted), rivals, key)
+
+    @classmethod
+    def unasked(cls, workload: Workload, key: str) -> "Baseline":
+        return cls({rule.name: [UNASKED] * rule.items for rule in workload.rules}, key=key, pending=True)
 
 
 def on_slots_engine(job: Job) -> Job:
@@ -89,7 +98,7 @@ def on_slots_engine(job: Job) -> Job:
 
 
 def baseline(lineup: Lineup, until: Until | None = None) -> Staged[Baseline]:
-    """With no `until` it is only looked up, and is pending unless it has answered everything."""
+    """With no `until` it is only looked up, and is pending unless what it has answered can be believed."""
     job, registry, launch, workload = lineup.context.job, lineup.context.registry, lineup.launch, lineup.workload
     candidate, history = launch.candidate, registry.history.of(job.settings.slot_name)
     version = history.incumbent
@@ -101,9 +110,11 @@ def baseline(lineup: Lineup, until: Until | None = None) -> Staged[Baseline]:
             message = f"Version {lost.version} ({lost.model}) was in production, and was taken out in MLflow."
             fix = f"Restore an incumbent with `dropgate rollback` or `dropgate adopt`. {FLOORS_ALONE}"
             findings.append(hold("incumbent-lost", message, fix))
-        return Staged(Baseline(), "the slot has no incumbent, so only the floors apply", tuple(findings), parts)
+        none = Baseline(wants_whole=job.may_promote)
+        return Staged(none, "the slot has no incumbent, so only the floors apply", tuple(findings), parts)
     if version.candidate_id == candidate.id:
-        return Staged(Baseline(), "it is the incumbent, so only the floors apply", parts=parts)
+        itself = Baseline(wants_whole=job.may_promote and not version.items_used)
+        return Staged(itself, "it is the incumbent, so only the floors apply", parts=parts)
     if job.adopts:
         message = f"Slot {job.settings.slot_name} has an incumbent already: version {version.version}, {version.model}."
         raise InputError(message, "Use `dropgate triage` to judge another against it.")
@@ -118,13 +129,13 @@ def baseline(lineup: Lineup, until: Until | None = None) -> Staged[Baseline]:
     incumbent = as_on_the_bench(_comparable(held, candidate), version, job.settings)
     if incumbent.chat != candidate.chat:
         workload = workload_for(job, lineup.inspection, chat=incumbent.chat, context_tokens=workload.context_tokens)
-    notice = f"Version {version.version} lacks results for this suite, engine and GPU; evaluating it."
+    notice = f"Version {version.version} lacks results for these items on this engine and GPU; evaluating it."
     model, record = incumbent_eval(lineup.context, version, incumbent, workload, notice), Record(registry, version)
     tally = record.to_ask_again(look_up_incumbent(model.cache, incumbent, workload, registry))
     summary = f"version {version.version}, {version.model}"
-    if until is None and not tally.gate.settled:
+    if until is None and not record.can_be_used(tally):
         findings += _mismatches(incumbent, candidate, workload, tally.workload)
-        later = Baseline(awaited=tuple(tally.workload.tasks), pending=True)
+        later = Baseline.unasked(tally.workload, model.cache.key)
         return Staged(later, f"{summary}, which is asked after the candidate", tuple(findings), parts)
     if until and not (tally.gate.settled or until(tally, record)()):
         with explaining_failure(version, incumbent):
@@ -142,7 +153,7 @@ def baseline(lineup: Lineup, until: Until | None = None) -> Staged[Baseline]:
     elif model.asked:
         parts += (attach_replies(tally, model.cache, lineup.context.bench),)
     summary += ", evaluated again" * model.asked + as_far_as(tally)
-    believed = Baseline.of(tally, registry.models.scores(job.settings.slot_name), doubts)
+    believed = Baseline.of(tally, model.cache.key, registry.models.scores(job.settings.slot_name), doubts)
     return Staged(believed, summary, tuple(findings), parts)
 
 

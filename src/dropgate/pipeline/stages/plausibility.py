@@ -7,18 +7,17 @@ from dropgate.evaluation.requests import Reply
 from dropgate.evaluation.runner.loop import Enough, Tally
 from dropgate.evaluation.scorers.scoring import Task
 from dropgate.findings import Finding, hold
-from dropgate.gate.explain import show_score
-from dropgate.gate.record import Agreement, against_items, against_score, drop_between
+from dropgate.gate.order import LEAST_ITEMS
+from dropgate.gate.record import Agreement, against_items, against_other_items, against_score, drop_between
 from dropgate.gate.suite import Gate
-from dropgate.gate.task import EPSILON, Score, mean_score
+from dropgate.gate.task import EPSILON, Rule, Score, mean_score
+from dropgate.gate.wording import show_score
 from dropgate.pipeline.shared_replies import replies_of
 from dropgate.registry.slots.version import Version
 from dropgate.registry.store import Registry
 
 IMPLAUSIBLE_INCUMBENT = ("baseline-implausible", "baseline-below-floor")
 FLOORS_ALONE = "To go by the floors alone: dropgate promote {run} --accept REASON"
-LEAST_ITEMS = 16
-"""Of a task: the fewest that show it to be working."""
 
 
 class Record:
@@ -42,6 +41,10 @@ class Record:
             self._looks_sound(tally, task) for task in tasks if task.rule.blocking and not task.rule.head_to_head
         )
 
+    def can_be_used(self, tally: Tally) -> bool:
+        """Part of the suite serves as a baseline only while it looks sound. Otherwise the rest must be asked."""
+        return tally.gate.settled or (bool(tally.scores) and self.looks_sound(tally, tally.workload.tasks))
+
     def to_ask_again(self, tally: Tally) -> Tally:
         """Without the cached replies that look implausible: whatever broke them may have been mended."""
         if not tally.gate.settled or not (doubted := self.doubts(tally)):
@@ -55,6 +58,10 @@ class Record:
     def _replies(self) -> Mapping[str, Reply]:
         return replies_of(self._registry, self._version.run_id) if self._version else {}
 
+    def _passed_early(self, rule: Rule) -> bool:
+        """Then its record is of a random part of the task, which the rest should resemble."""
+        return self._version is not None and rule.identity in self._version.items_used
+
     def _looks_sound(self, tally: Tally, task: Task) -> bool:
         rule = task.rule
         now = {index: score for (name, index), score in tally.scores.items() if name == rule.name}
@@ -63,6 +70,9 @@ class Record:
         recorded = [index for index in now if all(r.key in self._replies for r in task.items[index].requests)]
         then = [task.score(index, self._replies) for index in recorded]
         if recorded and against_items(rule, then, [now[index] for index in recorded]) != "agrees":
+            return False
+        later = [now[index] for index in now.keys() - set(recorded)]
+        if self._passed_early(rule) and against_other_items(rule, then, later) != "agrees":
             return False
         return rule.floor is None or drop_between(rule, rule.floor, mean_score([*now.values()])) <= EPSILON
 
@@ -88,7 +98,7 @@ class Record:
     def _agreement(self, task: Task, scores: Sequence[Score]) -> tuple[Agreement, float]:
         """The items may have been edited since, so a gap is settled by scoring its old replies as today's are."""
         rule, now = task.rule, mean_score(scores)
-        recorded = self._version.scores.get(rule.identity) if self._version else None
+        recorded = self._version.scores.get(rule.identity) if self._version and not self._passed_early(rule) else None
         if recorded is not None:
             by_score = against_score(rule, recorded, now, rule.items)
             if by_score == "agrees" or not self._replies:
@@ -98,6 +108,9 @@ class Record:
             return "unclear", now
         then = [task.score(index, self._replies) for index in answered]
         agreement = against_items(rule, then, [scores[index] for index in answered])
+        later = [scores[index] for index in set(range(rule.items)).difference(answered)]
+        if self._passed_early(rule) and against_other_items(rule, then, later) != "agrees":
+            agreement = "contradicts"
         # Agreement on some of the items does not explain a score under the floor on the rest.
         return "unclear" if agreement == "agrees" and len(answered) < rule.items else agreement, mean_score(then)
 

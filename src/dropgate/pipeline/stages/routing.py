@@ -52,7 +52,7 @@ def best_host(inspection: Inspection, settings: Settings, has_baseline: HasBasel
 
 
 def baseline_test(settings: Settings, registry: Registry | None) -> HasBaseline:
-    """Whether the incumbent has answered on a machine's GPUs and driver, or fits them, to answer again."""
+    """Whether the incumbent has answered everything on a machine's GPUs and driver, or fits them, to answer again."""
     if registry is None:
         return lambda _: True
     try:
@@ -66,7 +66,7 @@ def baseline_test(settings: Settings, registry: Registry | None) -> HasBaseline:
         same_criteria = judged.terms == criteria_of(settings.site.slots[settings.slot_name], settings.site)
         same_engine = judged.engine == str(settings.engine_on(machine))
         answered = same_criteria and same_engine and (judged.gpu, judged.driver) == (machine.gpu, machine.driver)
-        return answered or not judged.fit or _holds(machine, judged.fit[0])
+        return (answered and judged.whole) or not judged.fit or _holds(machine, judged.fit[0])
 
     return test
 

@@ -8,7 +8,6 @@ from dropgate.engine.server.process import Launch
 from dropgate.errors import BootRefusedError
 from dropgate.evaluation import items
 from dropgate.evaluation.dataset.workload import Workload
-from dropgate.evaluation.flips import answers_of
 from dropgate.evaluation.results import item_results
 from dropgate.evaluation.runner.loop import never
 from dropgate.findings import Staged, hold, warn
@@ -44,13 +43,15 @@ def reference(lineup: Lineup, source: Launch, until: Until | None = None) -> Sta
     model = on_bench(bench, Bootable(launch, lineup.inspection.rendering), SOURCE_LOG, notice)
     record = Record(registry, None)
     model.sharing, tally = partial(sharing, job, registry), record.to_ask_again(look_up(model.cache, workload))
-    if until is None and not job.in_sweep and not (tally.gate.settled and model.cached_trace()):
-        whole = Baseline(tally.scores_by_task(), answers=answers_of(tally))
-        later = whole if tally.gate.settled else Baseline(awaited=tuple(workload.tasks))
-        return Staged(replace(later, pending=True), "the source, which is asked after the conversion")
+    if until is None and not job.in_sweep:
+        key, is_usable = model.cache.key, record.can_be_used(tally)
+        if not (is_usable and model.cached_trace()):
+            later = replace(Baseline.of(tally, key), pending=True) if is_usable else Baseline.unasked(workload, key)
+            return Staged(later, "the source, which is asked after the conversion")
     try:
         trace = model.trace()
-        model.answer(tally, until(tally, record) if until else never)
+        if until or job.in_sweep:
+            model.answer(tally, until(tally, record) if until else never)
     except BootRefusedError as refusal:
         message = f"The source does not run, so the conversion is not compared with it. {refusal.message}"
         return Staged(Baseline(), "none", (hold("no-reference", message, refusal.fix),))
@@ -61,4 +62,4 @@ def reference(lineup: Lineup, source: Launch, until: Until | None = None) -> Sta
     if in_fp8 := "--quantization" in launch.candidate.flags:
         findings.insert(0, warn("reference-is-fp8", "The source does not fit this bench, so it was run in FP8."))
     summary = "the source" + " in FP8" * in_fp8 + ", from cached results" * (not model.asked) + as_far_as(tally)
-    return Staged(Baseline(tally.scores_by_task(), answers=answers_of(tally), trace=trace), summary, tuple(findings))
+    return Staged(replace(Baseline.of(tally, model.cache.key), trace=trace), summary, tuple(findings))

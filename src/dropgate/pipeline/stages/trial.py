@@ -31,7 +31,8 @@ from dropgate.pipeline.request import Job
 from dropgate.pipeline.settings import over_budget
 from dropgate.pipeline.shared_replies import sharing
 from dropgate.pipeline.stages.baseline import Baseline, Lineup
-from dropgate.pipeline.stages.gating import gate_for
+from dropgate.pipeline.stages.gating import gate_for, note_whole
+from dropgate.pipeline.stages.lead import leading
 from dropgate.pipeline.stages.placement import blame_for_gpu, blame_for_memory, gaps, path_in_production, served_gib
 from dropgate.pipeline.stages.stack import reference_key, reference_of
 from dropgate.probes.replies import NOT_FINITE
@@ -75,14 +76,13 @@ class Trial:
     @property
     def awaits(self) -> bool:
         """A baseline has yet to have its turn."""
-        return bool(self.incumbent.awaited) or self.source.pending
+        return bool(self.tally.gate.lacking) or self.incumbent.pending or self.source.pending
 
     @property
     def turn_is_over(self) -> bool:
-        gate, awaited = self.tally.gate, bool(self.incumbent.awaited or self.source.awaited)
-        return gate.settled or (
-            awaited and schedule.has_answered_first_items(gate.items_counted, len(self.tally.workload.tasks))
-        )
+        gate = self.tally.gate
+        has_begun = schedule.has_answered_first_items(gate.items_counted, len(self.tally.workload.tasks))
+        return gate.settled or (bool(gate.lacking) and gate.stops and has_begun)
 
 
 def boot(lineup: Lineup, incumbent: Baseline, source: Baseline) -> Staged[Trial]:
@@ -195,7 +195,7 @@ def _probes_note(job: Job) -> str:
 
 
 def evaluate(trial: Trial) -> Staged[None]:
-    tally, launch = trial.tally, trial.lineup.launch
+    tally, gate, launch = trial.tally, trial.tally.gate, trial.lineup.launch
     cached, known, began = len(tally.scores), set(tally.replies), time.monotonic()
     findings: list[Finding] = []
     paced: tuple[Scores, ...] = ()
@@ -208,27 +208,41 @@ def evaluate(trial: Trial) -> Staged[None]:
         weights_gib = served_gib(launch.plan, launch.checkpoint)
         pace = Pace(seconds=seconds, reasons=reasons, weights_gib=weights_gib, tasks=spent_on(tally, known))
         paced = (Scores(pace=pace),)
-    summary = f"{tally.gate.items_counted:,} of {len(tally.gate.order):,} items"
+    summary = f"{gate.items_counted:,} of {len(gate.order):,} items"
     summary += f" ({cached:,} from {CACHED})" if cached else ""
-    if trial.awaits and not (findings or tally.gate.failed):
+    if trial.awaits and not (findings or gate.failed):
         return Staged(None, f"{summary}, and no fault so far", parts=paced)
     _write_items(trial)
-    results, against_source = task_results(tally, trial.incumbent.scores), tally.gate.results(against_source=True)
-    scores = Scores(tasks=tuple(results), against_source=tuple(against_source), pooled=tally.gate.pooled())
+    results, against_source = task_results(tally, trial.incumbent.scores), gate.results(against_source=True)
+    if trial.job.whole and not findings:
+        note_whole(tally.workload, trial.model.cache, trial.incumbent, trial.source)
+    scores = Scores(
+        tasks=tuple(results),
+        against_source=tuple(against_source),
+        overall=gate.overall(),
+        overall_against_source=gate.overall(against_source=True),
+        passed_early=gate.passed_early,
+        pooled=gate.pooled(),
+    )
     return Staged(None, summary, (*findings, *_explained(trial, results)), (scores, *paced))
 
 
 def _turn(trial: Trial) -> Enough:
+    """A candidate that nothing has been compared with yet may well fail, so its turn is short."""
     gate, began, before = trial.tally.gate, time.monotonic(), trial.tally.gate.items_counted
-    return lambda: (
-        trial.turn_is_over
-        and schedule.is_worth_a_second_boot(
+    is_well_ahead = leading(trial.bench, gate, gate, lambda: bool(gate.lacking))
+
+    def enough() -> bool:
+        if not (trial.incumbent.pending or trial.source.pending) or not gate.lacking:
+            return is_well_ahead() and trial.turn_is_over
+        return trial.turn_is_over and schedule.is_worth_a_second_boot(
             answered=gate.items_counted - before,
             left=len(gate.order) - gate.items_counted,
             seconds=time.monotonic() - began,
             boot_s=trial.bench.boot_s,
         )
-    )
+
+    return enough
 
 
 def _write_items(trial: Trial) -> None:
@@ -245,8 +259,8 @@ def _explained(trial: Trial, results: Sequence[TaskResult]) -> Iterator[Finding]
     policy, tasks = trial.job.settings.slot.policy, trial.tally.workload.tasks
     yield from explain_gate(trial.tally.gate)
     yield from slid_below_best(results, trial.incumbent.history)
-    whole = [result for result in results if result.items_used == result.items and result.interval]
-    yield from blind_spots(whole, policy.gate, policy.drop_points)
+    whole = [result for result in results if result.interval and not result.is_partial]
+    yield from blind_spots(whole, policy.gate)
     if (
         alone := [name for name, task in tasks.items() if task.rule.head_to_head and not task.rivals]
     ) and not trial.awaits:

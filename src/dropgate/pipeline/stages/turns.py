@@ -6,10 +6,12 @@ from dataclasses import replace
 from dropgate.engine.server.process import Launch
 from dropgate.evaluation.runner.loop import Enough, Tally
 from dropgate.findings import verdict_of
+from dropgate.gate.suite import Side
 from dropgate.pipeline.schedule import Stage, State, Turn, next_turn
 from dropgate.pipeline.stage_runner import StageRunner
 from dropgate.pipeline.stages.baseline import baseline
 from dropgate.pipeline.stages.gating import gate_for
+from dropgate.pipeline.stages.lead import leading
 from dropgate.pipeline.stages.plausibility import Record, Until
 from dropgate.pipeline.stages.source import reference
 from dropgate.pipeline.stages.trial import Trial, drift, evaluate, probe, record, resume
@@ -36,12 +38,13 @@ def take_turns(run: StageRunner, trial: Trial, source: Launch | None) -> None:
 
 
 def _state(run: StageRunner, trial: Trial, done: list[Stage], *, converted: bool) -> State:
+    lacking = {} if run.ended else trial.tally.gate.lacking
     return State(
         done=tuple(done),
         converted=converted,
-        source_pending=trial.source.pending,
-        incumbent_pending=bool(trial.incumbent.awaited),
-        answered=trial.tally.gate.settled,
+        source_pending=trial.source.pending or "source" in lacking,
+        incumbent_pending=trial.incumbent.pending or "incumbent" in lacking,
+        answered=trial.tally.gate.settled or not (trial.incumbent.pending or trial.source.pending),
         traced=run.ended and trial.source.pending and trial.model.cached_trace() is not None,
         ended=verdict_of(run.outcome.findings) if run.ended else None,
     )
@@ -49,28 +52,32 @@ def _state(run: StageRunner, trial: Trial, done: list[Stage], *, converted: bool
 
 def _until(turn: Turn, trial: Trial) -> Until:
     if turn.how_far == "decided":
-        return _until_decided(trial, is_source=turn.stage == "reference")
+        return until_decided(trial, "source" if turn.stage == "reference" else "incumbent")
     return _until_trusted(trial) if turn.how_far == "trusted" else lambda *_: lambda: True
 
 
-def _until_decided(trial: Trial, *, is_source: bool) -> Until:
-    """Until the candidate's answers so far fail against it. A pass rests on a whole baseline, which can be checked
-    against its record."""
+def until_decided(trial: Trial, side: Side) -> Until:
+    """Until the candidate's answers so far give a verdict against it, or it is well ahead of them. Either way it goes
+    on until it looks sound, or to the end, where it can be checked against its record."""
 
     def until(theirs: Tally, record: Record) -> Enough:
-        sides = [trial.incumbent, trial.source]
-        sides[is_source] = replace(sides[is_source], scores=theirs.scores_by_task(), awaited=())
-        gate = gate_for(trial.lineup, trial.tally.workload, trial.model.cache, *sides)
-        for step, score in trial.tally.scores.items():
-            gate.add(*step, score)
-        heard, sound = 0, _now_and_then(theirs, lambda: record.looks_sound(theirs, theirs.workload.tasks))
+        sides, workload = {"incumbent": trial.incumbent, "source": trial.source}, trial.tally.workload
+        sides[side] = replace(sides[side], scores=theirs.scores_by_task())
+        gate = gate_for(trial.lineup, workload, trial.model.cache, sides["incumbent"], sides["source"], side)
+        for (name, index), score in trial.tally.scores.items():
+            task = workload.tasks[name]
+            if side == "source" or not task.rule.head_to_head or (task.rivals and task.rivals[index] is not None):
+                gate.add(name, index, score)  # A judge has yet to see the others.
+        heard, sound = 0, _now_and_then(theirs, lambda: record.can_be_used(theirs))
+        reached = trial.tally.gate.items_counted
+        is_well_ahead = leading(trial.bench, theirs.gate, gate, lambda: gate.items_counted >= reached)
 
         def enough() -> bool:
             nonlocal heard
-            for name, index in theirs.gate.order[heard : theirs.gate.items_counted]:
-                gate.add_theirs((name, is_source), index, theirs.scores[name, index])
+            for step in theirs.gate.order[heard : theirs.gate.items_counted]:
+                gate.add_theirs(side, *step, theirs.scores[step])
             heard = theirs.gate.items_counted
-            return gate.failed and sound()
+            return (is_well_ahead() or gate.is_done_with(side)) and sound()
 
         return enough
 

@@ -57,6 +57,7 @@ def plot(results: Sequence[Result], path: Path) -> None:
                 *point, "*" if result.recommended else marker, color=colour, markersize=8 + 7 * result.recommended
             )
             name = f"{PurePosixPath(result.model).name[:24]} " * (len(models) > 1) + f"{result.recipe}: {result.label}"
+            name += " (partial)" * (result.partial and axes is by_score)
             axes.annotate(name, point, (0, 9), textcoords="offset points", ha="center", parse_math=False, fontsize=9)
     by_drift.set_ylim(bottom=0)
     by_score.axhline(100, color="0.85", zorder=0)

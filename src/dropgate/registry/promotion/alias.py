@@ -27,14 +27,14 @@ def promote(
     asked_s: float | None = None,
     stands: Callable[[], bool] = lambda: True,
 ) -> Staged[None]:
-    """Only a delivered pass on every item, on criteria that still hold, over the incumbent that it was judged against.
+    """Only a delivered pass, on criteria that still hold, over the incumbent that it was judged against.
 
     `by` is the person who approves. If that was before the run, when it was asked for, it covers nothing since."""
     candidate, slot = outcome.candidate, outcome.slot
     accepted = outcome.verdict is Verdict.INCONCLUSIVE and bool(accept.strip())
-    good = (outcome.verdict is Verdict.PASS or accepted) and outcome.whole and not outcome.barred
+    good = (outcome.verdict is Verdict.PASS or accepted) and outcome.evaluated and not outcome.barred
     if not good or outcome.run_id is None or candidate is None:
-        raise ValueError("only a recorded pass on the whole suite can be promoted")
+        raise ValueError("only a recorded pass that the gate has finished with can be promoted")
     refuse_sandbox(registry.site)
 
     def refusal(history: History, candidate: Candidate) -> Staged[None] | None:

@@ -47,6 +47,7 @@ def tags(outcome: Outcome, *, flipped: bool) -> dict[str, str]:
             "mlflow.loggedArtifacts": json.dumps([{"path": flips.FILE_NAME, "type": "table"}]) if flipped else None,
             "mlflow.source.name": f"dropgate {outcome.kind}",
             "version": outcome.version,
+            "scores": ("whole" if outcome.whole else "partial") if outcome.tasks else None,
             "accepted": outcome.accepted,
             "reference": outcome.reference,
             "paced": outcome.gpu if outcome.pace else None,
@@ -69,6 +70,9 @@ def metrics(outcome: Outcome) -> dict[str, float]:
         values |= {f"score/{name}": task.score, f"items_used/{name}": task.items_used}
         values |= {f"difference/{name}": task.difference, f"detectable_drop/{name}": task.detectable_drop}
         values |= {f"unparsed/{name}": task.unparsed if task.extracts else None}
+        values |= dict(zip((f"score_low/{name}", f"score_high/{name}"), task.score_interval or (), strict=False))
+    if outcome.overall:
+        values |= {"overall/difference": outcome.overall.difference, "overall/drop_bound": -outcome.overall.interval[0]}
     points = [task.score for task in outcome.tasks if task.blocking and not (task.relative or task.head_to_head)]
     if outcome.whole and points:
         values["mean_score"] = statistics.fmean(points)  # Runs that stopped early are left off the leaderboard.
@@ -100,6 +104,7 @@ def version_tags(outcome: Outcome, candidate: Candidate) -> dict[str, str]:
     context = {"dropgate_format": candidate.format, "engine": candidate.engine, "run_id": outcome.run_id}
     context |= {"site_engine": outcome.site_engine, "previous": outcome.incumbent_version or "none"}
     scores = json.dumps({task.identity: task.score for task in outcome.tasks[:40]})  # A tag holds 5,000 characters.
+    context["items_used"] = json.dumps({t.identity: t.items_used for t in outcome.tasks[:40] if t.is_partial})
     return _texts(identity | _settings(candidate) | context | {"scores": scores, "kernel_path": outcome.kernel_path})
 
 

@@ -79,8 +79,13 @@ def _scores(versions: Sequence[Version], standings: Mapping[int, Standing], rows
     tasks = list(dict.fromkeys(task for version in shown for task in version.scores))[:TASKS]
     lines = [["Version", "State", *(text(task.rsplit("/", 3)[0]) for task in tasks)]]
     for version in shown:
-        scores = (f"{version.scores[task]:.3f}" if task in version.scores else "" for task in tasks)
+        scores = (_score(version, task) for task in tasks)
         lines.append([str(version.version), standings[version.version].state.value, *scores])
     # MLflow draws no space between cells, or after a table.
     drawn = [f"| {' | '.join(f'{cell}&emsp;' for cell in cells)} |" for cells in (*lines, [""] * len(lines[0]))]
     return "\n".join([drawn[0], "|:---" * len(lines[0]) + "|", *drawn[1:]])
+
+
+def _score(version: Version, task: str) -> str:
+    part = f" (partial: {version.items_used[task]:,} items)" if task in version.items_used else ""
+    return f"{version.scores[task]:.3f}{part}" if task in version.scores else ""

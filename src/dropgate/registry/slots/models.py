@@ -2,6 +2,7 @@
 
 from dropgate.engine.candidate import Candidate
 from dropgate.errors import InputError, TransientError
+from dropgate.gate.record import Recorded
 from dropgate.outcome.run import Outcome
 from dropgate.outcome.standing import Standing
 from dropgate.registry.connection import Connection, reaching, unless
@@ -53,9 +54,12 @@ class Models:
                 )
             return Candidate.model_validate_json(path.read_bytes())
 
-    def scores(self, slot: str) -> dict[int, dict[str, float]]:
+    def scores(self, slot: str) -> dict[int, dict[str, Recorded]]:
         """What each version scored when it was made, by task."""
-        return {version.version: version.scores for version in self.versions(slot)}
+        return {
+            each.version: {task: Recorded(score, each.items_used.get(task)) for task, score in each.scores.items()}
+            for each in self.versions(slot)
+        }
 
     def register(self, outcome: Outcome, candidate: Candidate, weights_run: str | None) -> Version:
         """The slot's version of this candidate. One that exists already takes this run as its record."""

@@ -53,6 +53,8 @@ class Version(Frozen):
     kernel_path: str | None = Field(default=None, exclude=True)
     site_engine: str | None = Field(default=None, exclude=True)
     scores: dict[str, float] = Field(default_factory=dict, exclude=True)
+    items_used: dict[str, int] = Field(default_factory=dict, exclude=True)
+    """Of the scores that are from part of a task."""
     digests: frozenset[str] = Field(default=frozenset(), exclude=True)
     """Its own, its model's without companions, and its source's."""
 
@@ -68,6 +70,7 @@ class Version(Frozen):
         plain = {name: tags[name] for name in cls.model_fields if tags.get(name, "none") != "none"}
         moves = [json.loads(text) for text in under(MOVE_TAG).values()]
         derived = {"version": number, "scores": json.loads(tags.get("scores", "{}")), "moves": moves}
+        derived["items_used"] = json.loads(tags.get("items_used", "{}"))
         derived["beats"] = {host: json.loads(text) for host, text in under(BEAT_TAG).items()}
         digests = {
             tags["digest"],
