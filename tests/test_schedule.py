@@ -6,7 +6,7 @@ from itertools import product
 import pytest
 
 from dropgate.findings import Verdict
-from dropgate.pipeline.schedule import State, is_worth_a_second_boot, next_turn
+from dropgate.pipeline.schedule import State, is_far_enough_ahead, is_worth_a_second_boot, next_turn
 
 
 def turns(state, fails_at=None, verdict=Verdict.FAIL, answers_at=1):
@@ -69,3 +69,11 @@ def test_a_pass_has_been_probed_recorded_and_judged_after_every_baseline(source,
 @pytest.mark.parametrize(("seconds", "left", "worth"), [(400, 1000, True), (200, 1000, False), (400, 50, False)])
 def test_a_second_boot_is_risked_only_to_put_off_much_work(seconds, left, worth):
     assert is_worth_a_second_boot(answered=200, left=left, seconds=seconds, boot_s=100) is worth
+
+
+@pytest.mark.parametrize(
+    ("ahead", "wanted", "left", "enough"),
+    [(2900, 5000, 8000, False), (3100, 5000, 8000, True), (3100, 5000, 800, False), (1000, 0, 8000, False)],
+)
+def test_a_lead_weighs_boots_against_items_that_may_be_wasted(ahead, wanted, left, enough):
+    assert is_far_enough_ahead(ahead=ahead, compared=2000, wanted=wanted, left=left, items_a_boot=900) is enough

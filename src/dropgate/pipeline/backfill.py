@@ -48,7 +48,7 @@ def backfill(slot: str) -> str:
         return "it has no answers for this engine, GPU and driver"
     claim = _claim(registry, slot, key, machine.name)
     if claim is None:
-        return "another bench has done it"
+        return "that has been done"
     inspection = fetch(plan, registry).value
     workload = prepare(job, inspection, fit(inspection, job.settings).value).value
     with tempfile.TemporaryDirectory() as folder, Bench(Path(folder), on_crash=partial(keep_crash, "triage")) as bench:
