@@ -221,6 +221,7 @@ class Promotions(RuleBasedStateMachine):
         assert accepted or not before or not self._worse(now, before), f"2 baseline: {now} replaced {before}"
         assert accepted or not self._has_crashed(now), "7 deaths"
         self.pulled.discard(now)
+        self.faults["early promotions"] += judged.passed_early
 
     def _check_verdict(self, outcome, name, incumbent):
         assert outcome.verdict is not Verdict.ERROR, f"8 damage: {outcome.reason}"
@@ -271,7 +272,7 @@ def explore(stock, faults, most, seeds):
         suppress_health_check=list(HealthCheck),
     )
     try:
-        while faults.total() - faults["commands"] < most:
+        while faults.total() - faults["commands"] - faults["early promotions"] < most:
             run_state_machine_as_test(seed(next(seeds))(lambda: Promotions(stock, faults)), settings=options)
     finally:
         print(dict(faults))
@@ -279,14 +280,15 @@ def explore(stock, faults, most, seeds):
 
 def test_no_mishap_leads_to_a_wrong_promotion(stock):
     explore(stock, faults := Counter(), 25, count())
-    assert len(faults) > 6
+    assert len(+faults) > 6
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("quarter", [1, 2, 3, 4])
-def test_nor_do_a_thousand(stock, quarter):
+@pytest.mark.parametrize(("quarter", "copies"), [(1, 1), (2, 1), (3, 1), (4, 8)])
+def test_nor_do_a_thousand(stock, quarter, copies, monkeypatch):
+    monkeypatch.setattr(stock, "items", stock.write_items(copies))
     explore(stock, faults := Counter(), 250, count(1000 * quarter))
-    assert len(faults) > 9
+    assert (len(+faults) > 9, faults["early promotions"] > 10) == (True, copies > 1)
 
 
 @pytest.mark.long

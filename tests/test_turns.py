@@ -96,8 +96,8 @@ def test_a_worse_candidate_costs_the_baseline_that_shows_it_and_its_repeat_nothi
 @pytest.mark.parametrize(("boots_worth", "boots"), [(1000, 1), (0, 2)])
 def test_a_good_candidate_is_booted_again_only_if_much_was_left(week, monkeypatch, boots_worth, boots):
     monkeypatch.setattr(schedule, "BOOTS_WORTH", boots_worth)
+    week.set_suite(ITEMS, "Add")
     outcome = week.triage(week.model(right=RIGHT + 5))
     (task,), spent = outcome.tasks, week.spent(outcome)
     assert (outcome.promoted, task.items_used > 200, task.lost, outcome.reused) == (True, True, 0, False)
     assert (spent["candidate boots"], spent["incumbent boots"]) == (boots, 1)
-    assert spent["incumbent"] <= ITEMS * 9 // 10

@@ -93,13 +93,18 @@ class Stock:
             tiny.edit("generation_config.json", right=model.right, dies_at=model.dies_at)
             tiny.write("README.md", f"---\nlicense: {model.licence}\n---\n")
             self.names[scan(tiny.read()).value] = name
-        rows = (json.dumps({"prompt": f"Sum number {n}?"}) for n in range(ITEMS))
-        (folder / "items.jsonl").write_text("\n".join(rows))
+        self.items = self.write_items(copies=1)
         mlflow.MlflowClient(f"sqlite:///{folder}/mlflow.db").search_experiments()
         self.flows = {name: load_flow(name).fn for name in ("triage", "promote")}
         World(self).write_criteria(Criteria())
         self.flows["triage"](str(folder / "best"))
         self.flows["triage"](str(folder / "fair"))
+
+    def write_items(self, copies):
+        """A model's score is the same on any number of copies. With several, it can pass on part of them."""
+        rows = (json.dumps({"prompt": f"Sum number {n}?" + "?" * copy}) for copy in range(copies) for n in range(ITEMS))
+        (path := self.folder / f"items-{copies}.jsonl").write_text("\n".join(rows))
+        return path
 
 
 class World:
@@ -115,7 +120,7 @@ class World:
 
     def write_criteria(self, terms):
         answer = "It is 5." if terms.inverted else "It is 4."
-        (self.home / "tasks/sums.yaml").write_text(TASK.format(items=self.stock.folder / "items.jsonl", answer=answer))
+        (self.home / "tasks/sums.yaml").write_text(TASK.format(items=self.stock.items, answer=answer))
         task = {"name": "sums", "floor": terms.floor / ITEMS, "margin_points": 100 * MARGIN / ITEMS}
         (self.home / "suite.yaml").write_text(json.dumps({"include": ["tasks"], "tasks": [task]}))
         slot = {"suite": "suite.yaml", "policy": {"approval": terms.approval}, **on_fake_engine(self.stock.folder)}

@@ -10,7 +10,7 @@ from dropgate.gate.task import EPSILON, Rule, Score, chance_points, differences,
 Agreement = Literal["agrees", "contradicts", "unclear"]
 NO_ACCIDENT = 0.001
 """Far below the gate's level, since every task of every run is tested, and a false alarm holds a good model."""
-NO_ACCIDENT_Z = 3.5
+NO_ACCIDENT_Z, SUSPECT_Z = 3.5, 2.3
 
 
 class Recorded(NamedTuple):
@@ -30,9 +30,9 @@ def against_other_items(rule: Rule, then: Sequence[Score], now: Sequence[Score])
     if not (then and now) or rule.relative:
         return "agrees"
     mean = mean_score([*then, *now])
-    chance = NO_ACCIDENT_Z * math.sqrt(mean * (1 - mean) * (1 / len(then) + 1 / len(now)))
-    drop = drop_between(rule, mean_score(then), mean_score(now))
-    return "contradicts" if drop > rule.margin + 100 * chance else "agrees"
+    chance = 100 * math.sqrt(mean * (1 - mean) * (1 / len(then) + 1 / len(now)))
+    excess = drop_between(rule, mean_score(then), mean_score(now)) - rule.margin
+    return "contradicts" if excess > NO_ACCIDENT_Z * chance else "unclear" if excess > SUSPECT_Z * chance else "agrees"
 
 
 def drop_between(rule: Rule, then: float, now: float) -> float:
