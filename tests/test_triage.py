@@ -237,8 +237,9 @@ def test_the_ui_serves_the_runs(first):
     assert wait_for(lambda: all_gone(family), 60)
 
 
-def test_after_kill_9_the_same_command_resumes_and_replaces_the_incumbent(first, client, home):
+def test_after_kill_9_the_same_command_resumes_and_replaces_the_incumbent(first, client, home, site):
     """A shorter context makes another candidate with the same answers, which waits for approval."""
+    site("slots: {default: {policy: {drop_points: 5}}}")
     arguments = ("triage", SMALL, "--vllm-arg=--max-model-len=1024")
 
     def stored():
@@ -258,7 +259,7 @@ def test_after_kill_9_the_same_command_resumes_and_replaces_the_incumbent(first,
     assert (answer["promoted"], answer["incumbent_version"], "serves-less" in codes(answer)) == (False, 1, True)
     assert (run_json("promote", answer["run_id"], code=0)["promoted"], in_production(client)) == (True, 2)
     assert all(task["interval"][0] < task["difference"] < task["interval"][1] for task in answer["tasks"])
-    compared = run_json("compare", first["run_id"], answer["run_id"], code=0)
+    compared = run_json("compare", first["run_id"], answer["run_id"], "--drop-points", 5, code=0)
     assert [task["difference"] for task in compared["tasks"]] == pytest.approx(
         [t["difference"] for t in answer["tasks"]], abs=1e-6
     )

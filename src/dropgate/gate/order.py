@@ -10,7 +10,7 @@ Step = tuple[str, int]
 """A task's name, and an item's index in it."""
 LEAST_ITEMS = 16
 """Of a task: the fewest that show it to be working."""
-PACE_POWER = 0.25
+PACE_POWER = 0.125
 """A task is read at a pace of its size to this power. The test of the suite would have 1, and those of the tasks 0."""
 
 
