@@ -90,15 +90,18 @@ class Week:
         spent = Counter(used=sum(task["items_used"] for task in outcome["tasks"]))
         for path in self.folder.glob("*.ledger"):
             ledger = json.loads(path.read_text())
-            whose = "sent" if ledger["model"] == model.folder.name else "incumbent"
+            whose = "sent" if ledger["replay"] == replay_of(model) else "incumbent"
             spent.update({"dropgate": ledger["seconds"], "boots": 1, whose: ledger["sent"]})
             path.unlink()
         return outcome, spent
 
 
+def replay_of(model: Tiny) -> str:
+    return json.loads((model.folder / "generation_config.json").read_text())["replay"]
+
+
 def by_script(model: Tiny) -> float:
-    replay = json.loads((model.folder / "generation_config.json").read_text())["replay"]
-    return paced_vllm.seconds_for(json.loads(Path(replay).read_text()))
+    return paced_vllm.seconds_for(json.loads(Path(replay_of(model)).read_text()))
 
 
 def main(weeks: int) -> None:
@@ -114,13 +117,15 @@ def main(weeks: int) -> None:
                 order = f"Both healthy drops, the {'copy' if copy_first else 'other family'} first"
                 for row in (drop.kind, *["Both healthy drops", order] * (drop.kind in HEALTHY), "The week"):
                     totals[row].update(spent)
-    print("| Drops | Right | Script | dropgate | Times less | Boots | Items used | Sent | Sent to the incumbent |")
+    print("| Drops | Right | Script | dropgate | Times less | Without boots | Boots | Items used | Sent | Sent to the incumbent |")
     for row, spent in totals.items():
         script, ours, *counts = (
             spent[name] / spent["drops"] for name in ("script", "dropgate", "boots", "used", "sent", "incumbent")
         )
         cells = [f"{spent['expected']} of {spent['drops']}", f"{script / 60:.0f} min", f"{ours / 60:.1f} min"]
-        cells += [f"{script / ours:.1f}" if ours else "", f"{counts[0]:.1f}", *(f"{n:,.0f}" for n in counts[1:])]
+        ratios = (script, ours), (script - paced_vllm.BOOT_S, ours - counts[0] * paced_vllm.BOOT_S)
+        cells += [f"{theirs / mine:.1f}" if ours else "" for theirs, mine in ratios]
+        cells += [f"{counts[0]:.1f}", *(f"{n:,.0f}" for n in counts[1:])]
         print(f"| {row} | {' | '.join(cells)} |")
 
 

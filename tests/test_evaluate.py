@@ -74,7 +74,7 @@ def test_stored_replies_are_graded_again_and_verdicts_are_stored(tmp_path, home)
         again = evaluate(server.url, suite)
         assert (again["tasks"][0]["score"], len(server.asked), len(judge.asked)) == (1, 80, 46)
     assert "I have read it." in next(home.rglob(f"{judged['run_id']}/artifacts/items.jsonl")).read_text()
-    compared = run_json("compare", judged["run_id"], exact["run_id"], code=0)
+    compared = run_json("compare", judged["run_id"], exact["run_id"], "--drop-points", 10, code=0)
     assert ("graded-again" in codes(compared), compared["difference_points"]) == (True, 0)
 
 
@@ -102,7 +102,8 @@ def test_published_replies_get_their_publishers_score_and_can_be_compared(tmp_pa
         finally:
             server.kill()
     assert [round(100 * each["tasks"][0]["score"]) for each in (boxing, plain)] == [63, 63]
-    assert run_json("compare", plain["run_id"], boxing["run_id"], code=0)["tasks"][0]["detectable_drop"] < 8
+    assert "set --drop-points to 7." in run("compare", plain["run_id"], boxing["run_id"]).stdout.replace("\n", " ")
+    assert run_json("compare", plain["run_id"], boxing["run_id"], "--drop-points", 8, code=0)["items"] == len(rows)
 
 
 @pytest.mark.long

@@ -27,7 +27,7 @@ def test_a_version_records_the_exact_candidate_and_is_made_once():
     assert promoted(registry, delivered(passed("once", "a/two", incumbent_version=1))).version == 2
     assert promoted(registry, delivered(passed("once", "a/one", incumbent_version=2))).version == 1
     assert registry.models.incumbent("once").model == "a/one"
-    assert registry.models.scores("once") == {version: {first.tasks[0].identity: 0.5} for version in (1, 2)}
+    assert registry.models.scores("once") == {version: {first.tasks[0].identity: (0.5, None)} for version in (1, 2)}
 
 
 def test_a_pass_against_a_replaced_incumbent_moves_nothing():

@@ -19,6 +19,7 @@ from tests.support.command import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(platform.machine() != "x86_64", reason="the homes are x86-64's")]
 RELEASES = sorted(path.parent for path in (ROOT / "tests/releases").glob("*/home.tar.xz"))
+STOPPED = ("compare {first} {failed}", "triage {home}/models/wrong")
 
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.name)
@@ -37,6 +38,12 @@ def test_every_command_answers_as_the_release_did_and_no_engine_is_asked(release
             if "grader" in task:
                 task["grader"] = f"contains-{VERSION}"
                 then[command]["json"] |= {"run_id": "another", "pace": None, "reused": True}
+    # After a stop, an interval now allows for it, and `compare` gives the task's size. A pass states what it has shown.
+    (compared,), (wrong,) = (then[each]["json"]["tasks"] for each in STOPPED)
+    compared["items"] = then[STOPPED[0]]["json"]["items"] = 30
+    del compared["interval"], wrong["interval"]
+    compared.pop("detectable_drop", None)
+    del then["sweep {home}/models/first --recipe fp8"]["json"]["results"][0]["reason"]
     logs = set(home.rglob("*engine.log"))
     for command, was in then.items():
         now = answer(command, home, runs)

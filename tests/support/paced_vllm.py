@@ -85,7 +85,7 @@ async def serve(folder, port, name):
 
     settings = json.loads((folder / "generation_config.json").read_text())
     items, engine, gpu = json.loads(Path(settings["replay"]).read_text()), Engine(folder, {}), Gpu()
-    counts = {"model": folder.name, "seconds": 0, "sent": 0}
+    counts = {"replay": settings["replay"], "seconds": 0, "sent": 0}
 
     async def post(request):
         body = await request.json()

@@ -14,6 +14,9 @@ FIRST_ITEMS = 32
 """A badly broken model shows in fewer."""
 GROWTH = 8
 BEYOND_FORECAST = 1.25
+NEAR_A_PASS, WANTED_SHARE = 0.15, 0.5
+"""One long reply holds up the count while the engine answers hundreds of later items, and it ends several times sooner
+in a small batch. So near a pass, the lead is cut to half of the items still wanted, or this share of those counted."""
 NEVER_IDLE = 16
 """One in so many of the engine's places is kept filled, so that a long reply is not waited for alone."""
 LONG_REPLY_TOKENS = 2048
@@ -21,8 +24,10 @@ LONG_REPLY_TOKENS = 2048
 
 
 def reach(gate: Gate) -> float:
-    """How many items are worth asking: a multiple of those counted, or as many as a fail will take at this rate."""
+    """How many items are worth asking: a multiple of those counted, or as many as a verdict will take at this rate."""
     ahead = min(GROWTH, BEYOND_FORECAST / gate.progress_to_fail) if gate.progress_to_fail > 0 else GROWTH
+    if gate.items_counted and not gate.lacking:
+        ahead = min(ahead, 1 + max(NEAR_A_PASS, WANTED_SHARE * gate.items_wanted / gate.items_counted))
     return max(FIRST_ITEMS, ahead * gate.items_counted)
 
 
