@@ -117,7 +117,9 @@ def main(weeks: int) -> None:
                 order = f"Both healthy drops, the {'copy' if copy_first else 'other family'} first"
                 for row in (drop.kind, *["Both healthy drops", order] * (drop.kind in HEALTHY), "The week"):
                     totals[row].update(spent)
-    print("| Drops | Right | Script | dropgate | Times less | Without boots | Boots | Items used | Sent | Sent to the incumbent |")
+    print(
+        "| Drops | Right | Script | dropgate | Times less | Without boots | Boots | Items used | Sent | To incumbent |"
+    )
     for row, spent in totals.items():
         script, ours, *counts = (
             spent[name] / spent["drops"] for name in ("script", "dropgate", "boots", "used", "sent", "incumbent")

@@ -20,7 +20,9 @@ for variable in ("DROPGATE_SITE", "DROPGATE_HOST", "MLFLOW_TRACKING_URI", "MLFLO
 def pytest_collection_modifyitems(items):
     """Two processes share the slow files, and end together only if the longest start first."""
     longest = "families triage fleet fleet_faults dry_boot rehearse invariants container search sight faults home "
-    longest += "fit_oracle review serve turns probes evaluate parity real_releases conversion daily sweep releases"
+    longest += (
+        "fit_oracle review serve early_pass turns probes evaluate parity real_releases conversion daily sweep releases"
+    )
     places = {f"test_{name}.py": place for place, name in enumerate(longest.split())}
     items.sort(key=lambda item: places.get(item.path.name, len(places)))
 

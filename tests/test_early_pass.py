@@ -1,7 +1,6 @@
-"""A pass on part of the suite, and the partly answered incumbent that it leaves: the real flows, the scripted engine."""
+"""A pass on part of the suite, and the partly answered incumbent that it leaves, in the real flows."""
 
 import json
-from collections import Counter
 from functools import partial
 
 import pytest
@@ -16,7 +15,6 @@ from dropgate.reports.report import render
 from tests.support.command import codes, run_json
 from tests.support.jobs import job_for
 from tests.support.scripted import on_fake_engine
-from tests.support.tiny import Tiny
 from tests.support.world import SLOT, Stock, World
 
 pytestmark = pytest.mark.slow
@@ -33,7 +31,8 @@ def stock(tmp_path_factory):
 
 class Team:
     def __init__(self, stock):
-        self.world, self.models = World(stock), 0
+        self.world = World(stock)
+        self.spent = self.world.spent
         self.describe()
 
     def describe(self, items=ITEMS, **policy):
@@ -45,10 +44,7 @@ class Team:
         (home / "site.yaml").write_text(json.dumps({"hosts": {"bench": {}}, "slots": {SLOT: slot}}))
 
     def model(self, right=RIGHT, **settings):
-        self.models += 1
-        model = Tiny(self.world.home / f"model-{self.models}", self.models)
-        model.edit("generation_config.json", right=right, **settings)
-        return str(model.folder)
+        return self.world.model(right=right, **settings)
 
     def run(self, flow, *arguments, env=None, **options):
         return self.world.command(partial(self.world.stock.flows[flow], *arguments, **options), env=env)[0]
@@ -61,14 +57,6 @@ class Team:
         winner = self.triage(self.model())
         assert winner.promoted and winner.tasks[0].items_used < ITEMS / 10
         return winner
-
-    def spent(self, outcome):
-        spent = Counter()
-        for who, name in (("candidate", "engine.log"), ("incumbent", "baseline_engine.log")):
-            with self.world.registry.runs.artifact(outcome.run_id, name) as log:
-                text = log.read_text() if log else ""
-            spent.update({f"{who} boots": text.count("--served-model-name"), who: text.count("POST /v1/chat")})
-        return +spent
 
 
 @pytest.fixture
@@ -111,6 +99,19 @@ def test_whole_answers_everything_and_what_it_found_is_not_forgotten(team):
     assert (whole.verdict, whole.whole, whole.tasks[0].lost, "--whole" in whole.command) == ("fail", True, 400, True)
     assert (team.spent(whole)["candidate boots"], team.spent(whole)["incumbent boots"]) == (1, 1)
     assert team.triage(model).tasks == whole.tasks
+
+
+def test_whole_is_no_second_chance(team):
+    team.triage(team.model())
+    team.describe(drop_points=0.2)
+    first = team.triage(model := team.model(RIGHT - 1))
+    again = team.triage(model, whole=True)
+    assert (first.verdict, first.whole, again.verdict) == ("inconclusive", True, "inconclusive")
+    assert (
+        first.overall.interval
+        == again.overall.interval
+        != team.triage(team.model(RIGHT - 1), whole=True).overall.interval
+    )
 
 
 def test_a_partial_incumbent_is_asked_further_only_when_that_is_needed(team, monkeypatch):
@@ -160,6 +161,8 @@ def test_after_a_backfill_no_triage_boots_the_incumbent(team):
     team.with_a_partial_incumbent()
     said = [team.world.command(partial(backfill, SLOT))[0] for _ in range(2)]
     assert said == ["it has now answered all 2,000 items", "that has been done"]
+    team.describe(items=ITEMS + 50)
+    assert team.world.command(partial(backfill, SLOT))[0] == "it has now answered all 2,050 items"
     whole = team.triage(team.model(), whole=True)
     assert (whole.promoted, team.spent(whole)["incumbent boots"]) == (True, 0)
 

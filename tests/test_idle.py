@@ -28,7 +28,9 @@ def test_an_idle_bench_fills_the_gap_gives_way_and_shares_what_it_found(tmp_path
         fleet.write_site(slot=on_fake_engine(tmp_path) | {"vllm_args": "--max-num-seqs 2"})
         (tmp_path / "items.csv").write_text("prompt,answer\n" + "".join(f"Sum number {n}?,4\n" for n in range(ITEMS)))
         (tmp_path / "suite.yaml").write_text(json.dumps({"tasks": [{"name": "a", "file": "items.csv", "floor": 0.2}]}))
-        assert triage("a", 600)["promoted"] and (winner := triage("b", 1100))["passed_early"]
+        assert triage("a", 600)["promoted"]
+        winner = triage("b", 1100)
+        assert winner["passed_early"]
         monkeypatch.setenv("DROPGATE_HOME", str(tmp_path / "one"))
         cache = ResponseCache(winner["evidence"])
         before = len(cache.replies())

@@ -125,6 +125,23 @@ def test_a_floor_and_cut_replies_hold_back_an_early_pass(ours, rule, options):
     assert all(play([(ours, ours)], seed, "either", NO_MARGIN | rule, **options)[0] != "pass" for seed in range(20))
 
 
+@pytest.mark.parametrize(("items", "usual"), [(20, 0.97), (30, 0.95), (50, 0.93), (150, 0.91)])
+def test_small_gains_do_not_hide_rare_total_losses(items, usual):
+    def task(rng):  # Its true drop is the tolerance.
+        return [([Score(usual * kept) for kept in rng.random(items) < 0.885 / usual], [Score(0.9)] * items)]
+
+    assert np.sum(outcomes(task, 200)[0] == "pass") <= at_most(0.05, 200)
+
+
+def test_with_nothing_to_hold_it_to_a_pass_still_needs_some_items_of_each_task():
+    assert 32 <= gate_after([([RIGHT] * 500, None)] * 2, **EITHER).items_counted < 40
+
+
+def test_a_fail_within_the_tolerance_says_why_it_is_one():
+    (finding,) = explain_gate(gate_after([pairs(6000, 510, 440)] * 2, rule=NO_MARGIN))
+    assert finding.message.endswith("the tolerance is 1.5 points. The drop is real, and may be beyond that.")
+
+
 def test_a_source_need_not_answer_as_far_as_an_incumbent():
     ours, theirs = pairs(12000, 1500, 1600)
     rule = Rule(name="t", items=12000, margin=1, margin_given=False)
@@ -167,8 +184,8 @@ def test_a_scores_interval_holds_at_every_stop():
 
 def test_later_answers_that_are_far_below_a_partial_record_contradict_it():
     rule, then = Rule(name="t", items=5000, margin=1), [RIGHT] * 700 + [WRONG] * 300
-    found = [against_other_items(rule, then, [RIGHT] * right + [WRONG] * (1000 - right)) for right in (660, 550)]
-    assert found == ["agrees", "contradicts"]
+    found = [against_other_items(rule, then, [RIGHT] * right + [WRONG] * (1000 - right)) for right in (660, 630, 550)]
+    assert found == ["agrees", "unclear", "contradicts"]
 
 
 @pytest.mark.slow

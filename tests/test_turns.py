@@ -1,13 +1,11 @@
 """Who has the GPU when, and for how many items, in the real flow on the scripted engine."""
 
 import json
-from collections import Counter
 from functools import partial
 
 import pytest
 
 from dropgate.pipeline import schedule
-from tests.support.tiny import Tiny
 from tests.support.world import SLOT, Criteria, Stock, World
 
 pytestmark = pytest.mark.slow
@@ -24,7 +22,8 @@ class Week:
     """An incumbent that was promoted on a tenth of the items."""
 
     def __init__(self, stock):
-        self.world, self.models = World(stock), 0
+        self.world = World(stock)
+        self.model, self.spent = self.world.model, self.world.spent
         self.world.write_criteria(Criteria())
         self.set_suite(ITEMS // 10)
         assert self.triage(self.model(right=RIGHT)).promoted
@@ -36,24 +35,9 @@ class Week:
         task = {"name": "sums", "file": "items.csv", "floor": 0.5, "margin_points": 3}
         (self.world.home / "suite.yaml").write_text(json.dumps({"tasks": [task]}))
 
-    def model(self, **settings):
-        self.models += 1
-        model = Tiny(self.world.home / f"model-{self.models}", self.models)
-        model.edit("generation_config.json", **settings)
-        return str(model.folder)
-
     def triage(self, model, **env):
         work = partial(self.world.stock.flows["triage"], model, SLOT, vllm_args=["--max-num-seqs=8"])
         return self.world.command(work, env=env)[0]
-
-    def spent(self, outcome):
-        """Boots and chat requests, by whose they were."""
-        spent = Counter()
-        for who, name in (("candidate", "engine.log"), ("incumbent", "baseline_engine.log")):
-            with self.world.registry.runs.artifact(outcome.run_id, name) as log:
-                text = log.read_text() if log else ""
-            spent.update({f"{who} boots": text.count("--served-model-name"), who: text.count("POST /v1/chat")})
-        return +spent
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from dropgate.evaluation.dataset.workload import build_workload
 from dropgate.evaluation.requests import Reply
 from dropgate.evaluation.runner import loop
 from dropgate.evaluation.runner.loop import Tally
-from dropgate.evaluation.runner.window import FIRST_ITEMS, NEVER_IDLE
+from dropgate.evaluation.runner.window import FIRST_ITEMS, GROWTH, NEVER_IDLE, reach
 from dropgate.evaluation.suite import load_suite
 from dropgate.gate.suite import Gate
 from dropgate.gate.task import Score
@@ -93,3 +93,13 @@ def test_a_model_that_reasons_fills_it_without_waiting_for_its_longest_thought(w
 def test_a_long_first_reply_is_not_waited_for_alone(workload):
     judged(workload, engine := Engine(0, first_steps=30))
     assert min(engine.batches[:30]) >= PLACES / NEVER_IDLE
+
+
+@pytest.mark.parametrize(("stop_on", "last_lead"), [("either", 1.15), ("fail", GROWTH)])
+def test_the_lead_shrinks_as_a_pass_comes_near(workload, stop_on, last_lead):
+    gate, leads = Gate(workload.rules, {"own": [Score(1.0)] * ITEMS}, stop_on=stop_on), []
+    for step in gate.order:
+        gate.add(*step, Score(1.0))
+        if not gate.settled:
+            leads.append(reach(gate) / gate.items_counted)
+    assert (leads[20] > 2, leads[-1]) == (True, pytest.approx(last_lead))

@@ -10,6 +10,7 @@ import pickle
 import shutil
 import signal
 import traceback
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import wraps
@@ -111,6 +112,7 @@ class World:
     def __init__(self, stock):
         home = stock.folder / "home"
         self.stock, self.home, self.latest = stock, home, home / "latest"
+        self._models = 0
         shutil.rmtree(home, ignore_errors=True)
         (home / "tasks").mkdir(parents=True)
         shutil.copy(stock.folder / "mlflow.db", home)
@@ -126,6 +128,22 @@ class World:
         slot = {"suite": "suite.yaml", "policy": {"approval": terms.approval}, **on_fake_engine(self.stock.folder)}
         site = {"hosts": {"bench": {}}, "slots": {SLOT: slot}, "allow": {"licences": ["mit"] * terms.only_mit}}
         (self.home / "site.yaml").write_text(json.dumps(site))
+
+    def model(self, **settings):
+        """A new one for the scripted engine."""
+        self._models += 1
+        model = Tiny(self.home / f"model-{self._models}", self._models)
+        model.edit("generation_config.json", **settings)
+        return str(model.folder)
+
+    def spent(self, outcome):
+        """Boots and chat requests, by whose they were."""
+        spent = Counter()
+        for who, name in (("candidate", "engine.log"), ("incumbent", "baseline_engine.log")):
+            with self.registry.runs.artifact(outcome.run_id, name) as log:
+                text = log.read_text() if log else ""
+            spent.update({f"{who} boots": text.count("--served-model-name"), who: text.count("POST /v1/chat")})
+        return +spent
 
     def overwrite_latest(self, name):
         shutil.copytree(self.stock.folder / name, self.latest, dirs_exist_ok=True)

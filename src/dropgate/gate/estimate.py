@@ -23,18 +23,20 @@ class Estimate(NamedTuple):
     lost: float
     gained: float
     """Shares of the items, where one that moved part of the way counts by its square."""
+    graded: float = 0
+    """The part of the drop that those shares leave out. It is 0 for right-or-wrong items."""
 
     @classmethod
     def over(cls, parts: Sequence["Estimate"]) -> Self:
         """Each task counts by its size, however much of it was read."""
         items = sum(part.items for part in parts)
-        drop, spread, lost, gained = (
+        drop, spread, lost, gained, graded = (
             sum(getattr(part, name) * part.items for part in parts) / items
-            for name in ("drop", "spread", "lost", "gained")
+            for name in ("drop", "spread", "lost", "gained", "graded")
         )
         variance = sum(part.variance * part.items**2 for part in parts) / items**2
         worth_items = items**2 / sum(part.items**2 / part.worth_items for part in parts)
-        return cls(drop, variance, items, worth_items, spread, lost, gained)
+        return cls(drop, variance, items, worth_items, spread, lost, gained, graded)
 
     def variance_if(self, drop: float) -> float:
         """If that were the true drop. A sample with few flips is not taken for certainty: a drop means some."""
@@ -45,7 +47,8 @@ class Estimate(NamedTuple):
         return (self.spread + self._unseen_spread(drop)) / self.items
 
     def _unseen_spread(self, drop: float) -> float:
-        return max(variance_at(self.lost, self.gained, drop) - self.spread, 0)
+        """Small gains on most items may hide a rare total loss, which would have to make up for them too."""
+        return max(0, *(variance_at(self.lost, self.gained, each) - self.spread for each in {drop, drop - self.graded}))
 
 
 class Sums:
@@ -81,10 +84,10 @@ class Sums:
         read = self.read
         drop, lost, gained, theirs = (total / read for total in (self._drops, self._lost, self._gained, self._theirs))
         spread, their_spread = max(lost + gained - drop**2, 0), self._their_squares / read - theirs**2
-        variance = spread / read
+        variance, graded = spread / read, round(drop - lost + gained, 12)
         if ADJUSTS_FROM <= read < self._known and their_spread > 1e-9:
             slope = (self._products / read - drop * theirs) / their_spread
             left = max(spread - slope**2 * their_spread, 0) * read / (read - 3)  # The slope is an estimate too.
             drop -= slope * (theirs - self._known_mean)
             variance = left * (1 / read - 1 / self._known) + spread / self._known
-        return Estimate(drop, variance, self.items, read, spread, lost, gained)
+        return Estimate(drop, variance, self.items, read, spread, lost, gained, graded)

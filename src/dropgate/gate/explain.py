@@ -32,7 +32,9 @@ def explain_gate(gate: Gate, setting: str = SETTING) -> Iterator[Finding]:
             found = [each for each in found if not (said and each == _explain_task(said, strictness, side))]
         elif overall and overall.cause and not overall.is_one_task:
             fix = "Read the items that it lost in the report."
-            yield block("regression", f"Over the suite it is {_against(overall, side)}.", fix)
+            yield block(
+                "regression", f"Over the suite it is {_against(overall, side)}.{_real(overall, overall.tolerance)}", fix
+            )
         yield from found
         pooled = gate.pooled(against_source=against_source)
         yield from certain_losses(results, pooled, side, overall)
@@ -95,6 +97,11 @@ def _against(overall: Overall, side: str) -> str:
     return f"{show_difference(overall)} against {side}{early}; the tolerance is {show_limit(overall.tolerance)} points"
 
 
+def _real(result: Overall | TaskResult, limit: float | None) -> str:
+    """Why a fail is one, where the measured drop is under its limit."""
+    return " The drop is real, and may be beyond that." * (-(result.difference or 0) < (limit or 0))
+
+
 def _unproven(overall: Overall, side: str, setting: str) -> Finding:
     points = overall.tolerance
     message = (
@@ -155,9 +162,10 @@ def slid_below_best(results: Sequence[TaskResult], earlier: Mapping[int, Mapping
         beyond_chance = {version: drop - sampling_points(result, then[version], now) for version, drop in drops.items()}
         if max(beyond_chance.values(), default=0) > result.margin + EPSILON:
             version = max(beyond_chance, key=beyond_chance.__getitem__)
+            worse = f"{result.name} is {drops[version]:.1f}{result.unit} worse than the slot's best, version {version}"
             yield warn(
                 "slid-below-best",
-                f"{result.name} is {drops[version]:.1f}{result.unit} worse than the slot's best, version {version}.",
+                worse + (", by partial scores." if result.is_partial or then[version].items else "."),
                 f"Raise the task's floor, or go back to version {version}.",
             )
 
@@ -176,7 +184,8 @@ def _explain_task(result: TaskResult, strictness: Strictness, side: str = "the b
         )
     if result.cause == "regression":
         flips = f"Read the {result.lost:,} items that it lost; it won {result.gained:,}."
-        return block("regression", f"{result.name} is {against}.", flips)
+        why = "" if result.margin_given else _real(result, result.limit)
+        return block("regression", f"{result.name} is {against}.{why}", flips)
     if result.cause == "uncertain":
         return hold(
             "uncertain", f"{result.name} is {against}, and chance could explain it.", _settle(result, strictness)

@@ -3,6 +3,7 @@
 These are statements about the task's own items, all of them, so the tests are those for a finite list.
 """
 
+from dropgate.gate.order import LEAST_ITEMS
 from dropgate.gate.sequential import SequentialTest
 from dropgate.gate.task import MOST_CUT_SHARE, Rule, Score, with_benefit_of_doubt
 
@@ -22,12 +23,13 @@ class FloorWatch:
         def few_cut(alpha: float) -> SequentialTest | None:
             return SequentialTest(mean=-MOST_CUT_SHARE, lowest=-1, items=rule.items, alpha=alpha) if may_cut else None
 
-        self._rule, self._any_right = rule, False
+        self._rule, self._seen, self._any_right = rule, 0, False
         self._below, self._above = past_floor(-rule.sign, fail_alpha), past_floor(rule.sign, WRONG_PASSES)
         self._few_cut = few_cut(min(fail_alpha, WRONG_PASSES))
 
     def see(self, ours: Score, theirs: Score) -> None:
         rule = self._rule
+        self._seen += 1
         self._any_right = self._any_right or not rule.is_worst(ours.value)
         if self._below and self._above:
             self._below.see(-rule.sign * with_benefit_of_doubt(rule, ours, theirs).value)
@@ -45,7 +47,8 @@ class FloorWatch:
 
     @property
     def is_met(self) -> bool:
-        return (self._above is None or self._above.won) and self.few_are_cut and self._any_right
+        is_working = self._seen >= LEAST_ITEMS and self._any_right and self.few_are_cut
+        return is_working and (self._above is None or self._above.won)
 
     @property
     def progress_to_fail(self) -> float:

@@ -47,12 +47,14 @@ class Gate:
         standard: Standard | None = None,
         seed: int = 0,
         stop_on: StopOn = "nothing",
+        has_looked: bool = False,
         may_cut: bool = False,
         known: Mapping[Side, Mapping[str, Sequence[float]]] | None = None,
         asking: Side | None = None,
         only: Sequence[Step] | None = None,
     ) -> None:
-        """A conversion must hold against its `source` too. `may_cut`: the candidate reasons.
+        """A conversion must hold against its `source` too. `may_cut`: the candidate reasons. `has_looked`: an
+        earlier run looked for a pass along these same answers, so the last look has only what that left of the level.
 
         Where a side's score is `UNASKED`, the comparison with it ends, and the floors go on. If that side is the one
         that we are `asking`, the gate waits for it instead. `known` has, by task, a side's scores on the first items of
@@ -88,7 +90,8 @@ class Gate:
         self._contests: dict[Side, Contest] = {}
         for side in (side for side in taken if taken[side]):
             share = max(blocking[side], 1) / max(sum(blocking.values()), 1)
-            template = Limit(0, looks=self.stops_on_pass, fail_level=ALPHA * share, stop_level=for_drops * share)
+            looks = self.stops_on_pass or (has_looked and standard.strictness != "better")
+            template = Limit(0, looks=looks, fail_level=ALPHA * share, stop_level=for_drops * share)
             its_known, tolerance = (known or {}).get(side, {}), standard.tolerance_points(rules)
             self._contests[side] = Contest(taken[side], offered[side][1], its_known, standard, tolerance, template)
 
@@ -119,7 +122,7 @@ class Gate:
     @property
     def items_wanted(self) -> float:
         """About how many more than those compared so far an equally good model would need to pass."""
-        return 2 * self._shortfall * min(self.lacking.values(), default=self._position)
+        return 2 * self._shortfall * max(min(self.lacking.values(), default=self._position), 1)
 
     def is_done_with(self, side: Side) -> bool:
         return self.failed or self.passed_early or side not in self._contests or self._contests[side].is_over

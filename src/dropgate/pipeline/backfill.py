@@ -12,6 +12,7 @@ from dropgate.engine.server.bench import Bench
 from dropgate.errors import TransientError
 from dropgate.evaluation.cache import ResponseCache, cache_key
 from dropgate.pipeline.context import Context
+from dropgate.pipeline.criteria import criteria_of
 from dropgate.pipeline.finalize import keep_crash
 from dropgate.pipeline.rehearsal.stages import fetch, plan_rehearsal
 from dropgate.pipeline.shared_replies import BACKFILL, Progress
@@ -20,7 +21,7 @@ from dropgate.pipeline.stages.incumbent import as_on_the_bench, incumbent_eval, 
 from dropgate.pipeline.stages.plausibility import Record
 from dropgate.pipeline.stages.preparation import prepare
 from dropgate.registry.store import Registry
-from dropgate.runtime.values import Frozen
+from dropgate.runtime.values import Frozen, fingerprint
 
 CLAIMS = "backfills"
 RENEW_S, LAPSES_S = 60, 1200
@@ -28,13 +29,14 @@ RENEW_S, LAPSES_S = 60, 1200
 
 
 class Claim(Frozen):
-    """So that two benches do not ask the same items. A slot has one."""
+    """So that two benches do not ask the same items. A slot has one for each kind of GPU and driver."""
 
     format: Literal[1] = 1
     key: str
     host: str
     at_s: float
-    done: bool = False
+    done: str = ""
+    """The slot's criteria when it was finished, since another suite has other items."""
 
 
 def backfill(slot: str) -> str:
@@ -46,7 +48,11 @@ def backfill(slot: str) -> str:
     key = cache_key(incumbent, machine)
     if not (ResponseCache(key).replies() or registry.runs.recent(1, evidence=key)):
         return "it has no answers for this engine, GPU and driver"
-    claim = _claim(registry, slot, key, machine.name)
+    name, criteria = (
+        f"{slot} {fingerprint(machine.gpu, machine.driver)}",
+        criteria_of(job.settings.slot, job.settings.site),
+    )
+    claim = _claim(registry, name, key, machine.name, criteria)
     if claim is None:
         return "that has been done"
     inspection = fetch(plan, registry).value
@@ -60,18 +66,18 @@ def backfill(slot: str) -> str:
         return "its answers were not as on record, and were discarded"
     found = Progress(replies=tally.replies, deaths=model.cache.crashes())
     registry.shared.keep(BACKFILL + key, found.model_dump_json(exclude_defaults=True))
-    _state(registry, slot, Claim(key=key, host=machine.name, at_s=time.time(), done=True))
+    _state(registry, name, Claim(key=key, host=machine.name, at_s=time.time(), done=criteria))
     return f"it has now answered all {len(tally.scores):,} items"
 
 
-def _claim(registry: Registry, slot: str, key: str, host: str) -> Callable[[], bool] | None:
+def _claim(registry: Registry, name: str, key: str, host: str, criteria: str) -> Callable[[], bool] | None:
     """Gives what renews it, and never says that there is enough."""
-    if text := registry.shared.tags(CLAIMS).get(slot):
+    if text := registry.shared.tags(CLAIMS).get(name):
         if (last := Claim.model_validate_json(text)).key != key:
             registry.shared.drop(BACKFILL + last.key)
-        elif last.done:
+        elif last.done == criteria:
             return None
-        elif last.host != host and time.time() - last.at_s < LAPSES_S:
+        elif not last.done and last.host != host and time.time() - last.at_s < LAPSES_S:
             raise TransientError(f"{last.host} is doing it.")
     renewed_s = 0.0
 
@@ -80,12 +86,12 @@ def _claim(registry: Registry, slot: str, key: str, host: str) -> Callable[[], b
         if time.time() - renewed_s > RENEW_S:
             renewed_s = time.time()
             with suppress(TransientError):
-                _state(registry, slot, Claim(key=key, host=host, at_s=renewed_s))
+                _state(registry, name, Claim(key=key, host=host, at_s=renewed_s))
         return False
 
     renew()
     return renew
 
 
-def _state(registry: Registry, slot: str, claim: Claim) -> None:
-    registry.shared.set_tag(CLAIMS, slot, claim.model_dump_json())
+def _state(registry: Registry, name: str, claim: Claim) -> None:
+    registry.shared.set_tag(CLAIMS, name, claim.model_dump_json())

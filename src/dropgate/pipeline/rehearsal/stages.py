@@ -154,7 +154,7 @@ def before(rehearsal: Rehearsal, workload: Workload, context: Context, until: Un
         findings.append(warn("no-reference", message, "Rehearse on a host before its driver changes."))
     if gone and (until or not record.can_be_used(tally)):
         message = "The old driver answered too little of this suite, so only drift is compared with it."
-        findings.append(warn("no-baseline", message))
+        findings.append(warn("no-baseline", message, "Before a driver upgrade, triage the incumbent with --whole."))
         tally = look_up_incumbent(model.cache, old, workload, registry)
     tally = tally if gone else record.to_ask_again(tally)
     if not gone and not (stored and stored.thorough):

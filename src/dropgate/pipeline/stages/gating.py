@@ -21,6 +21,8 @@ class _Pinned(Frozen):
     """How much of each task the baselines had answered when the two first met."""
     whole: bool = False
     """They have been compared on every item, so a verdict on fewer would ignore what is known."""
+    looked: bool = False
+    """For an early pass. A later run of the whole suite must allow for that."""
 
 
 def gate_for(
@@ -37,18 +39,21 @@ def gate_for(
         for side in ("incumbent", "source")
         for theirs in [sides[side].scores]
     }
-    if (pinned := cache.recall(name := _pin_name(workload, incumbent, source), _Pinned)) is None:
-        pinned = _Pinned(known={side: {task: len(each) for task, each in its.items()} for side, its in starts.items()})
-        cache.keep_note(name, pinned.model_dump_json())
+    pinned = cache.recall(name := _pin_name(workload, incumbent, source), _Pinned) or _Pinned(
+        known={side: {task: len(each) for task, each in its.items()} for side, its in starts.items()}
+    )
     is_small = sum(rule.items for rule in workload.rules) <= SMALL_SUITE
     stop_on: StopOn = "fail" if is_small or (incumbent.wants_whole and not source.scores) else "either"
+    stop_on = "nothing" if job.whole or pinned.whole else stop_on
+    cache.keep_note(name, pinned.model_copy(update={"looked": pinned.looked or stop_on == "either"}).model_dump_json())
     return Gate(
         workload.rules,
         incumbent.scores,
         source=source.scores,
         standard=job.standard,
         seed=workload.seed,
-        stop_on="nothing" if job.whole or pinned.whole else stop_on,
+        stop_on=stop_on,
+        has_looked=pinned.looked,
         may_cut=lineup.launch.candidate.sampling.reasons,
         known={
             side: {task: each[: pinned.known[side].get(task, 0)] for task, each in its.items()}
@@ -59,8 +64,8 @@ def gate_for(
 
 
 def note_whole(workload: Workload, cache: ResponseCache, incumbent: Baseline, source: Baseline) -> None:
-    pinned = _Pinned(known={"incumbent": {}, "source": {}}, whole=True)
-    cache.keep_note(_pin_name(workload, incumbent, source), pinned.model_dump_json())
+    if pinned := cache.recall(name := _pin_name(workload, incumbent, source), _Pinned):
+        cache.keep_note(name, pinned.model_copy(update={"whole": True}).model_dump_json())
 
 
 def _pin_name(workload: Workload, incumbent: Baseline, source: Baseline) -> str:
