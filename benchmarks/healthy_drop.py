@@ -1,8 +1,8 @@
-"""Healthy drops on real vLLM, against `vllm serve` with the same flags and `lm_eval` at its best concurrency.
+"""A healthy drop on real vLLM, against `vllm serve` with the same flags and `lm_eval` at its best concurrency.
 
 Both sides have the incumbent's results already. The script's GPU is held from the start of vLLM to its end.
 
-Run: python -m benchmarks.healthy_drop [items, by default 4000]. It takes about 20 minutes on two cores.
+Run: python -m benchmarks.healthy_drop [items, by default 4000]. It takes about 15 minutes on two cores.
 """
 
 import json
@@ -24,7 +24,7 @@ from tests.support.real import SMALL, add_noise, copy_of, staged
 
 CONCURRENCIES = (32, 64, 128)
 TUNING_ITEMS = 256
-NOISE = (0.005, 0.01)
+NOISE = 0.01
 
 
 class Cost(NamedTuple):
@@ -82,13 +82,11 @@ def main() -> None:
             bench.boot(like := staged(SMALL)[3])
             tuning = {n: round(lm_eval(bench, task, n, "--limit", TUNING_ITEMS)) for n in CONCURRENCIES}
         print(f"lm_eval on {TUNING_ITEMS} items, seconds by concurrency: {tuning}", flush=True)
-        print("| Noise | Script | dropgate: GPU | Times less | dropgate: wall | Times faster |")
-        for strength in NOISE:
-            folder = add_noise(copy_of(SMALL, Path(scratch, f"noise-{strength}")), strength)
-            gpu_s, wall_s = with_dropgate(folder, "--no-promote")  # First, so that nothing of the files is remembered.
-            hand_s = by_hand(folder, like, task, min(tuning, key=tuning.__getitem__)).wall_s
-            cells = f"{hand_s:.0f} s | {gpu_s:.0f} s | {hand_s / gpu_s:.2f} | {wall_s:.0f} s | {hand_s / wall_s:.2f}"
-            print(f"| {strength} | {cells} |", flush=True)
+        print("| Script | dropgate: GPU | Times less | dropgate: wall | Times faster |")
+        folder = add_noise(copy_of(SMALL, Path(scratch, "candidate")), NOISE)
+        gpu_s, wall_s = with_dropgate(folder, "--no-promote")  # First, so that nothing of the files is remembered.
+        hand_s = by_hand(folder, like, task, min(tuning, key=tuning.__getitem__)).wall_s
+        print(f"| {hand_s:.0f} s | {gpu_s:.0f} s | {hand_s / gpu_s:.2f} | {wall_s:.0f} s | {hand_s / wall_s:.2f} |")
 
 
 if __name__ == "__main__":

@@ -175,6 +175,19 @@ def test_the_estimate_that_uses_the_baselines_marks_is_unbiased_and_knows_its_va
     assert drops.var() == pytest.approx(variances.mean(), rel=0.1) and variances.mean() < 0.8 * 0.3 / 300
 
 
+@pytest.mark.parametrize(("read", "adjusts"), [(100, False), (600, True)])
+def test_a_baseline_near_the_top_is_used_late_and_with_the_variance_that_a_drop_would_have(read, adjusts):
+    theirs = [float(n % 20 > 0) for n in range(read)] + [1.0] * 2000
+    sums = Sums(len(theirs), theirs)
+    for n, old in enumerate(theirs[:read]):
+        sums.add(float(n % 50 == 1) if old else -1.0, old)
+    found = sums.estimate()
+    assert (found.drop > 0.02 - 0.05 + 0.01, found.skew > 0) == (adjusts, adjusts)
+    if adjusts:  # Only more losses can add to its drop.
+        added = found.variance_if(found.drop + 0.01) - found.variance
+        assert added == pytest.approx(0.01 / read, rel=0.4)
+
+
 def test_a_scores_interval_holds_at_every_stop():
     totals = (np.random.default_rng(0).random((200, 400)) < 0.9).cumsum(1)
     looks = [(n, [score_interval(total, n + 1) for total in range(n + 2)]) for n in (9, 19, 49, 99, 199, 399)]
