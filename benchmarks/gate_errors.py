@@ -2,7 +2,7 @@
 
 Every draw is a new suite of items, read by the real gate with early stopping on.
 
-Run: python -m benchmarks.gate_errors [draws, by default 1000] [table]. That takes about 40 minutes on one core.
+Run: python -m benchmarks.gate_errors [draws, by default 1000] [table]. That takes about 45 minutes on one core.
 """
 
 import sys
