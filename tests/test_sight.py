@@ -22,7 +22,7 @@ ONE_TILE = """--mm-processor-kwargs '{"do_image_splitting": false}'"""
 def slot(site, home):
     tasks = [
         {"name": "smoke_arithmetic", "margin_points": 40},
-        {"name": "image_reading", "when": "images", "items": 12},
+        {"name": "image_reading", "when": "images", "items": 12, "margin_points": 40},
     ]
     (home / "suite.yaml").write_text(json.dumps({"tasks": tasks}))
 
