@@ -24,7 +24,7 @@ from tests.support.real import SMALL, add_noise, copy_of, staged
 
 CONCURRENCIES = (32, 64, 128)
 TUNING_ITEMS = 256
-NOISE = 0.01
+NOISE = 0.005
 
 
 class Cost(NamedTuple):
@@ -83,7 +83,7 @@ def main() -> None:
             tuning = {n: round(lm_eval(bench, task, n, "--limit", TUNING_ITEMS)) for n in CONCURRENCIES}
         print(f"lm_eval on {TUNING_ITEMS} items, seconds by concurrency: {tuning}", flush=True)
         print("| Script | dropgate: GPU | Times less | dropgate: wall | Times faster |")
-        folder = add_noise(copy_of(SMALL, Path(scratch, "candidate")), NOISE)
+        folder = add_noise(copy_of(SMALL, Path(scratch, "candidate")), NOISE, nearest=True)
         gpu_s, wall_s = with_dropgate(folder, "--no-promote")  # First, so that nothing of the files is remembered.
         hand_s = by_hand(folder, like, task, min(tuning, key=tuning.__getitem__)).wall_s
         print(f"| {hand_s:.0f} s | {gpu_s:.0f} s | {hand_s / gpu_s:.2f} | {wall_s:.0f} s | {hand_s / wall_s:.2f} |")

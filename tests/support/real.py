@@ -20,8 +20,9 @@ def copy_of(model, folder):
     return Path(folder)
 
 
-def add_noise(folder, strength, only="mlp"):
-    """Gaussian noise on bfloat16 weights, `strength` times each tensor's own spread. Every value stays finite."""
+def add_noise(folder, strength, only="mlp", nearest=False):
+    """Gaussian noise on bfloat16 weights, `strength` times each tensor's own spread. Every value stays finite.
+    Unless it rounds to the `nearest`, it also shrinks every weight a little."""
     rng = np.random.default_rng(0)
     for shard in read_folder(folder).shards:
         for name, tensor in shard.tensors.items():
@@ -29,7 +30,7 @@ def add_noise(folder, strength, only="mlp"):
                 bits = np.memmap(folder / shard.name, "<u2", "r+", tensor.start, (tensor.elements,))
                 values = (bits.astype("<u4") << 16).view("<f4")
                 values += rng.standard_normal(len(values), np.float32) * strength * values.std()
-                bits[:] = values.view("<u4") >> 16
+                bits[:] = (values.view("<u4") + 0x8000 * nearest) >> 16
                 bits.flush()
     return folder
 
