@@ -2,7 +2,7 @@
 
 Both sides have the incumbent's results already. The script's GPU is held from the start of vLLM to its end.
 
-Run: python -m benchmarks.healthy_drop [items, by default 4000]. It takes about 15 minutes on two cores.
+Run: python -m benchmarks.healthy_drop [items, by default 4000]. It takes about 25 minutes on two cores.
 """
 
 import json

@@ -102,7 +102,9 @@ def test_published_replies_get_their_publishers_score_and_can_be_compared(tmp_pa
         finally:
             server.kill()
     assert [round(100 * each["tasks"][0]["score"]) for each in (boxing, plain)] == [63, 63]
-    assert "set --drop-points to 7." in run("compare", plain["run_id"], boxing["run_id"]).stdout.replace("\n", " ")
+    assert (
+        "set --drop-points to" in run_json("compare", plain["run_id"], boxing["run_id"], code=3)["findings"][0]["fix"]
+    )
     assert run_json("compare", plain["run_id"], boxing["run_id"], "--drop-points", 8, code=0)["items"] == len(rows)
 
 

@@ -242,3 +242,8 @@ def test_the_sizes_of_the_generated_tasks_are_as_listed():
     names = ["smoke_retrieval", "smoke_instructions", "smoke_arithmetic", "long_retrieval", "tool_calling"]
     workload = build_workload(Suite(tasks=[*names, "tool_chains", "image_reading"]), chat=True, context_tokens=1024)
     assert {rule.name: rule.items for rule in workload.rules}.items() <= SHIPPED.items()
+
+
+def test_a_tiny_task_does_not_claim_to_detect_the_tolerance():
+    (task,) = gate_after([pairs(4, 1, 1)], rule=NO_MARGIN).results()
+    assert (task.limit, task.detectable_drop) == (1.5, 100)

@@ -113,7 +113,8 @@ def cost_view(cost: "Cost") -> Iterator[RenderableType]:
         first = f", and up to {cost.baseline_items:,} for the incumbent" if cost.baseline_items else ""
         yield plain(f"\nItems     {cost.items:,} of {cost.suite}{first}\nDownload  {cost.download_gib:.2f} GiB")
         if cost.tolerance and cost.flips is not None:
-            can_prove = f"the suite can prove {cost.provable_tolerance:g} when {cost.flips:.0%} of the items flip"
+            least = "none" if cost.provable_tolerance == 100 else f"{cost.provable_tolerance:g}"
+            can_prove = f"the suite can prove {least} when {cost.flips:.0%} of the items flip"
             yield plain(f"Tolerance {cost.tolerance:g} points; {can_prove}")
         if cost.hours is None:
             yield plain(f"Time      unknown until one triage has run on {cost.gpu}")

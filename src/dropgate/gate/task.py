@@ -218,14 +218,15 @@ def with_benefit_of_doubt(rule: Rule, ours: Score, theirs: Score) -> Score:
     return ours._replace(value=min(max(ours.value + rule.sign * (ours.in_doubt - theirs.unparsed), 0), 1))
 
 
-def detectable_drop(rule: Rule, strictness: Strictness, variance: float = TYPICAL_FLIPS) -> float:
+def detectable_drop(rule: Rule, strictness: Strictness, variance: float = TYPICAL_FLIPS, limit: float = 0) -> float:
     """The smallest true drop that is both kept from passing and told from chance, 19 times in 20. `variance` is that
-    of the items' differences, which the drop itself raises when few of them flip."""
+    of the items' differences, which the drop itself raises when few of them flip. `limit` is that of a task with no
+    margin, in points."""
     drop = 0.0
     for _ in range(8):
         own = 0 if rule.relative else min(drop / 100, 0.5) * (1 - min(drop / 100, 0.5))
         width = 100 * Z * math.sqrt((max(variance, own) + Z**2 / rule.items) / rule.items)
-        drop = max(min(rule.margin + width, allowed_bound(rule, strictness)), 2 * width)
+        drop = max(limit or min(rule.margin + width, allowed_bound(rule, strictness)), 2 * width)
     return drop if rule.relative else min(drop, 100)
 
 
@@ -263,10 +264,8 @@ def describe_task(rule: Rule, candidate: Sequence[Score], baseline: Sequence[Sco
 
 
 def limit_figures(rule: Rule, strictness: Strictness, limit: Limit | None, estimate: Estimate) -> dict[str, float]:
-    if limit is None or rule.margin_given:
-        size, detectable = allowed_bound(rule, strictness), detectable_drop(rule, strictness, estimate.spread)
-    else:
-        size = detectable = 100 * limit.size(estimate)
+    own = 0 if limit is None or rule.margin_given else 100 * limit.size(estimate)
+    size, detectable = own or allowed_bound(rule, strictness), detectable_drop(rule, strictness, estimate.spread, own)
     return {"limit": size, "detectable_drop": detectable, "fail_level": limit.fail_level if limit else ALPHA}
 
 

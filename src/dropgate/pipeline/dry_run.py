@@ -75,8 +75,8 @@ def cost_of(job: Job) -> Cost:
     findings = [*apply_waivers((*inspected.findings, *fitted.findings, *sized.findings), waive)]
     flips, summed = flips_seen(recent_triages(registry, settings.slot_name)), in_points(workload.rules)
     findings += limits_of(job.suite_name, workload.rules, job.standard, flips)
-    limits = {rule.name: detectable_drop(rule, policy.gate) for rule in workload.rules if not rule.relative}
-    limits |= planned_limits(workload.rules, job.standard, flips.share)
+    limits = planned_limits(workload.rules, job.standard, flips.share)
+    drops = {r.name: detectable_drop(r, policy.gate, flips.share, limits.get(r.name, 0)) for r in workload.rules}
     total, unanswered = sum(rule.items for rule in workload.rules), _unanswered_by_incumbent(job, workload, registry)
     thinking, gib = (
         inspection.sampling.thinking_tokens,
@@ -100,7 +100,7 @@ def cost_of(job: Job) -> Cost:
             items=task.rule.items,
             requests=task.size.requests,
             prompt_tokens=task.size.prompt_tokens,
-            detectable_drop=round(limits[name], 1) if name in limits else None,
+            detectable_drop=None if task.rule.relative else round(drops[name], 1),
         )
         for name, task in workload.tasks.items()
     ]
