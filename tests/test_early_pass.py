@@ -132,6 +132,13 @@ def test_an_incumbent_whose_later_answers_are_broken_lets_nothing_pass(team):
     assert codes(outcome.findings, "hold") == {"baseline-implausible"}
 
 
+def test_a_floor_raised_above_a_partial_incumbent_casts_no_doubt_on_it(team):
+    team.with_a_partial_incumbent()
+    (team.world.home / "suite.yaml").write_text("tasks: [{name: sums, file: items.csv, floor: 90%}]")
+    outcome = team.triage(team.model())
+    assert (outcome.verdict, codes(outcome.findings, "block")) == ("fail", {"below-floor"})
+
+
 def test_a_small_suite_fills_a_slot_and_takes_a_better_model_but_no_unproven_one(team):
     team.describe(items=120)
     assert team.triage(team.model(60)).promoted

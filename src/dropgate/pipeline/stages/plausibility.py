@@ -109,8 +109,9 @@ class Record:
         then = [task.score(index, self._replies) for index in answered]
         agreement = against_items(rule, then, [scores[index] for index in answered])
         later = [scores[index] for index in set(range(rule.items)).difference(answered)]
-        if self._passed_early(rule) and against_other_items(rule, then, later) == "contradicts":
-            agreement = "contradicts"
+        of_later = against_other_items(rule, then, later) if self._passed_early(rule) else "unclear"
+        if of_later == "contradicts" or (agreement == of_later == "agrees" and len(answered) >= LEAST_ITEMS):
+            return of_later, mean_score(then)
         # Agreement on some of the items does not explain a score under the floor on the rest.
         return "unclear" if agreement == "agrees" and len(answered) < rule.items else agreement, mean_score(then)
 
