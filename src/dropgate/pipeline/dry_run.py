@@ -76,7 +76,11 @@ def cost_of(job: Job) -> Cost:
     flips, summed = flips_seen(recent_triages(registry, settings.slot_name)), in_points(workload.rules)
     findings += limits_of(job.suite_name, workload.rules, job.standard, flips)
     limits = planned_limits(workload.rules, job.standard, flips.share)
-    drops = {r.name: detectable_drop(r, policy.gate, flips.share, limits.get(r.name, 0)) for r in workload.rules}
+    drops = {
+        r.name: detectable_drop(r, policy.gate, flips.share, limits.get(r.name, 0))
+        for r in workload.rules
+        if not r.relative
+    }
     total, unanswered = sum(rule.items for rule in workload.rules), _unanswered_by_incumbent(job, workload, registry)
     thinking, gib = (
         inspection.sampling.thinking_tokens,
@@ -100,7 +104,7 @@ def cost_of(job: Job) -> Cost:
             items=task.rule.items,
             requests=task.size.requests,
             prompt_tokens=task.size.prompt_tokens,
-            detectable_drop=None if task.rule.relative else round(drops[name], 1),
+            detectable_drop=round(drops[name], 1) if name in drops else None,
         )
         for name, task in workload.tasks.items()
     ]

@@ -39,13 +39,15 @@ def gate_for(
         for side in ("incumbent", "source")
         for theirs in [sides[side].scores]
     }
-    pinned = cache.recall(name := _pin_name(workload, incumbent, source), _Pinned) or _Pinned(
+    stored = cache.recall(name := _pin_name(workload, incumbent, source), _Pinned)
+    pinned = stored or _Pinned(
         known={side: {task: len(each) for task, each in its.items()} for side, its in starts.items()}
     )
     is_small = sum(rule.items for rule in workload.rules) <= SMALL_SUITE
     stop_on: StopOn = "fail" if is_small or (incumbent.wants_whole and not source.scores) else "either"
     stop_on = "nothing" if job.whole or pinned.whole else stop_on
-    cache.keep_note(name, pinned.model_copy(update={"looked": pinned.looked or stop_on == "either"}).model_dump_json())
+    if (updated := pinned.model_copy(update={"looked": pinned.looked or stop_on == "either"})) != stored:
+        cache.keep_note(name, updated.model_dump_json())
     return Gate(
         workload.rules,
         incumbent.scores,
